@@ -1,0 +1,17 @@
+"""Run FP4 and FP8 checkpoints packed, on the right kernel for the GPU at hand."""
+
+from fp4pass.graph import explain, rewrite
+from fp4pass.kernels.errors import Error
+from fp4pass.lowering.formats import QuantWeight
+from fp4pass.modules import QuantExperts, QuantLinear
+from fp4pass.report import Report
+
+__all__ = [
+    "Error",
+    "QuantExperts",
+    "QuantLinear",
+    "QuantWeight",
+    "Report",
+    "explain",
+    "rewrite",
+]

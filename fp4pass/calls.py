@@ -1,0 +1,131 @@
+"""The two things that a quantized layer can ask for, with their operands.
+
+Ops take flat lists of tensors. A call is such a list given back its structure, whether the tensors
+are real or traced, so that eager mode and the pass put the same problem to the choice.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels import codec, reference
+from fp4pass.kernels.errors import Error
+from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.lowering import plan as plans
+from fp4pass.lowering.formats import format_named
+from fp4pass.lowering.problem import Problem
+from fp4pass.lowering.targets import Arch
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _check_input(x: Tensor, weight: Projection) -> None:
+    if x.dtype not in _DTYPES:
+        raise Error(f"the input must be bfloat16, float16 or float32, not {x.dtype}")
+    if x.dim() == 0 or x.shape[-1] != weight.k:
+        raise Error(f"the input has shape {list(x.shape)}, but the layer takes K={weight.k}")
+
+
+def _check_device(x: Tensor, operands: Sequence[Tensor | None]) -> None:
+    device = x.device
+    for tensor in operands:
+        if tensor is not None and tensor.device != device:
+            raise Error(f"the input is on {device}, but the layer has a tensor on {tensor.device}")
+
+
+class LinearCall(NamedTuple):
+    x: Tensor  # [..., K]
+    weight: Projection
+
+    @staticmethod
+    def parse(operands: Sequence[Any]) -> "LinearCall":
+        x, *tensors, format = operands
+        call = LinearCall(x, Projection(format_named(format), *tensors))
+        _check_input(x, call.weight)
+        _check_device(x, tensors)
+        return call
+
+    def problem(self, input_scheme: str) -> Problem:
+        format, n, k = self.weight.format, int(self.weight.n), int(self.weight.k)
+        return Problem("linear", format, n, k, self.x.dtype, input_scheme)
+
+    def empty(self) -> Tensor:
+        return self.x.new_empty((*self.x.shape[:-1], self.weight.n))
+
+    def run(self, plan: str, arch: Arch) -> Tensor:
+        if self.x.numel() == 0:
+            return self.empty()
+        rows = self.x.reshape(-1, self.weight.k)
+        backend, scheme = plans.select(plan, rows.shape[0])
+        return backend.linear(rows, self.weight, scheme, arch).view(*self.x.shape[:-1], -1)
+
+    def gradients(self, grad: Tensor) -> list[Tensor]:
+        """For the input. Rounding of the activations counts as the identity."""
+        return [(grad.float() @ codec.dequantize(self.weight)).to(grad.dtype)]
+
+
+class ExpertsCall(NamedTuple):
+    x: Tensor  # [T, K]
+    ids: Tensor  # [T, top_k]
+    weights: Tensor  # [T, top_k]
+    block: Experts
+
+    @staticmethod
+    def parse(operands: Sequence[Any]) -> "ExpertsCall":
+        x, ids, weights, *tensors, activation, format = operands
+        gate, up, down = (
+            None if tensors[i] is None else Projection(format_named(format), *tensors[i : i + 5])
+            for i in (0, 5, 10)
+        )
+        assert down is not None
+        _check_input(x, up or down)
+        _check_device(x, (ids, weights, *tensors))
+        if ids.dtype not in (torch.int32, torch.int64) or weights.dtype not in _DTYPES:
+            raise Error(
+                "topk_ids must be int32 or int64 and topk_weights a float of up to 32 bits, "
+                f"not {ids.dtype} and {weights.dtype}"
+            )
+        if x.dim() != 2 or ids.shape[:-1] != x.shape[:1] or weights.shape != ids.shape:
+            raise Error(
+                "experts take hidden [T, K] with topk_ids and topk_weights [T, top_k], not "
+                f"{list(x.shape)}, {list(ids.shape)} and {list(weights.shape)}"
+            )
+        if ids.shape[1] == 0:
+            raise Error("top_k is 0: each token needs at least one expert id")
+        return ExpertsCall(x, ids, weights, Experts(gate, up, down, activation))
+
+    def problem(self, input_scheme: str) -> Problem:
+        down = self.block.down
+        return Problem(
+            "experts",
+            down.format,
+            int(down.n),
+            int(down.k),
+            self.x.dtype,
+            input_scheme,
+            num_experts=int(self.block.num_experts),
+            top_k=int(self.ids.shape[1]),
+            activation=self.block.activation,
+        )
+
+    def empty(self) -> Tensor:
+        return self.x.new_empty((self.x.shape[0], self.block.down.n))
+
+    def run(self, plan: str, arch: Arch) -> Tensor:
+        if self.x.numel() == 0:
+            return self.empty()
+        backend, scheme = plans.select(plan, self.x.shape[0])
+        return backend.experts(*self, scheme, arch)
+
+    def gradients(self, grad: Tensor) -> list[Tensor]:
+        """For the input and the routing weights. Rounding of activations counts as the identity."""
+
+        def forward(x: Tensor, weights: Tensor) -> Tensor:
+            return reference.experts(x, self.ids, weights, self.block)
+
+        return list(torch.func.vjp(forward, self.x, self.weights)[1](grad))
+
+
+Call = LinearCall | ExpertsCall

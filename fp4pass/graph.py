@@ -1,0 +1,80 @@
+"""The pass: replace each canonical op in a graph with the op that names its kernels."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+
+from fp4pass import internals, ops
+from fp4pass.kernels.errors import Error
+from fp4pass.lowering import plan as plans
+from fp4pass.options import Options, Preferences
+from fp4pass.report import Layer, Report
+
+
+def lower(module: fx.GraphModule, options: Options) -> Report:
+    """Lower a traced graph and its subgraphs in place."""
+    layers: list[Layer] = []
+    targets: list[str] = []
+    for graph_module in module.modules():
+        if not isinstance(graph_module, fx.GraphModule):
+            continue
+        for node in graph_module.graph.nodes:
+            if node.op == "call_function" and node.target in ops.CANONICAL:
+                layers.append(_lower_node(node, options))
+                targets.append(node.args[-2])
+        graph_module.recompile()
+    target = ", ".join(dict.fromkeys(targets)) or (options.arch.name if options.arch else "any")
+    return Report(target, list(dict.fromkeys(layers)))
+
+
+def _lower_node(node: fx.Node, options: Options) -> Layer:
+    op, name = ops.CANONICAL[node.target], internals.module_path(node)
+    *operands, input_scheme, preferences = fx.map_arg(node.args, internals.traced_value)
+    call = op.parse(operands)
+    problem = call.problem(str(input_scheme))
+    target = options.target(call.x.device)
+    try:
+        wanted = options.preferences.over(Preferences.decode(str(preferences)))
+        choice = ops.choose(problem, target, wanted)
+    except Error as error:
+        raise Error(f"{name or node.name}: {error}") from None
+    node.target = op.lowered
+    node.args = (*node.args[:-2], target.arch.name, plans.encode(choice))
+    return Layer(name, problem.op, problem.format.name, choice)
+
+
+def rewrite(program: ExportedProgram, **options: Any) -> tuple[ExportedProgram, Report]:
+    """A copy of `program` with its quantized layers lowered, sharing its weights."""
+    if not isinstance(program, ExportedProgram):
+        raise Error(f"rewrite takes the result of torch.export, not {type(program).__name__}")
+    parsed = Options.parse(options)
+    weights = (*program.state_dict.values(), *program.constants.values())
+    lowered = copy.deepcopy(program, {id(tensor): tensor for tensor in weights})
+    return lowered, lower(lowered.graph_module, parsed)
+
+
+def explain(model: nn.Module, *example_args: Any, **options: Any) -> Report:
+    """What compiling `model` would do. It only traces, so it works for any target without a GPU."""
+    parsed = Options.parse(options)
+    try:
+        program = torch.export.export(_TensorsOnly(model), example_args, strict=False)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"the model could not be traced on these arguments: {error}") from error
+    return lower(program.graph_module, parsed)
+
+
+class _TensorsOnly(nn.Module):
+    """Drops the outputs that export cannot represent, such as a key/value cache."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.fp4pass_root = model  # internals.module_path drops this name
+
+    def forward(self, *args: Any) -> list[Tensor]:
+        outputs = internals.leaves(self.fp4pass_root(*args))
+        return [output for output in outputs if isinstance(output, Tensor)]

@@ -1,0 +1,60 @@
+"""Every use of torch's private API. tests/test_internals.py fails when torch changes one."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    """The settings that each of `torch.compile`'s modes stands for."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
+
+
+def inductor_keys() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    compiled = compile_fx(module, inputs, config_patches=dict(settings))
+    assert callable(compiled)
+    return compiled
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def leaves(nested: Any) -> list[Any]:
+    from torch.utils._pytree import tree_leaves
+
+    return tree_leaves(nested)
+
+
+def traced_value(node: fx.Node) -> Any:
+    """The fake tensor that export or Dynamo recorded for a node."""
+    return node.meta["val"] if "val" in node.meta else node.meta["example_value"]
+
+
+def module_path(node: fx.Node) -> str:
+    """The dotted name of the module that made a node; empty for the root.
+
+    Dynamo records the expression that reached it, such as `L['self']._modules['mlp'].layers[0]`.
+    """
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    path, _ = list(stack.values())[-1]
+    path = re.sub(r"[LG]\['\w+'\]|getattr\(|\._modules|^fp4pass_root", "", path)
+    return ".".join(re.findall(r"[\w-]+", path))

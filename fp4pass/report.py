@@ -1,0 +1,118 @@
+"""What the pass decided for each layer, and why."""
+
+import io
+import re
+import shutil
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from fp4pass.lowering.choice import Choice
+from fp4pass.lowering.formats import INPUT_SCHEMES
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    op: str
+    format: str
+    choice: Choice
+
+
+@dataclass
+class Report:
+    """`str(report)` is a table, and `report.to_dict()` is the same as data."""
+
+    target: str
+    _layers: list[Layer] = field(default_factory=list)
+    _skipped: list[tuple[str, str]] = field(default_factory=list)  # name and reason
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "target": self.target,
+            "layers": [_layer_dict(layer) for layer in self._layers],
+            "skipped": [{"name": name, "reason": reason} for name, reason in self._skipped],
+        }
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        width = max(100, shutil.get_terminal_size().columns)
+        Console(file=text, width=width, color_system=None).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def __rich__(self) -> Group:
+        count = len(self._layers)
+        title = f"{count} quantized layer{'' if count == 1 else 's'} on {self.target}"
+        rejected = (refusal for layer in self._layers for refusal in layer.choice.rejected)
+        skipped = _fold([(name, reason) for name, reason in self._skipped])
+        return Group(
+            Text(title, style="bold"),
+            *([self._table()] if self._layers else []),
+            *_section("Not used", list(dict.fromkeys(rejected))),
+            *_section("Left as they were", skipped),
+        )
+
+    def _table(self) -> Table:
+        table = Table(box=None, pad_edge=False)
+        for heading in ("layer", "op", "format", "tokens", "backend", "activations", "evidence"):
+            table.add_column(heading, overflow="fold")
+        rows = [
+            (layer.name, (layer.op, layer.format, layer.choice.steps)) for layer in self._layers
+        ]
+        for name, (op, format, steps) in _fold(rows):
+            ends = [f"-{step.min_tokens - 1}" for step in steps[1:]] + ["+"]
+            table.add_row(
+                _plain(name),
+                op,
+                format,
+                "\n".join(f"{step.min_tokens}{end}" for step, end in zip(steps, ends, strict=True)),
+                "\n".join(step.backend for step in steps),
+                "\n".join(INPUT_SCHEMES[step.scheme] for step in steps),
+                "\n".join(step.evidence for step in steps),
+            )
+        return table
+
+
+def _layer_dict(layer: Layer) -> dict[str, Any]:
+    return {
+        "name": layer.name,
+        "op": layer.op,
+        "format": layer.format,
+        "choices": [
+            {
+                "min_tokens": step.min_tokens,
+                "backend": step.backend,
+                "activations": INPUT_SCHEMES[step.scheme],
+                "evidence": step.evidence,
+            }
+            for step in layer.choice.steps
+        ],
+        "rejected": dict(layer.choice.rejected),
+    }
+
+
+def _fold(rows: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """One row for layers that differ only in their numbers, as `layers.*.proj (x30)`."""
+    groups: dict[tuple[str, Any], list[str]] = defaultdict(list)
+    for name, value in rows:
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), value].append(name)
+    return [
+        (f"{pattern} (x{len(names)})" if len(names) > 1 else names[0] or "(root)", value)
+        for (pattern, value), names in groups.items()
+    ]
+
+
+def _section(title: str, rows: list[tuple[str, str]]) -> list[Text | Table]:
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(_plain, row))
+    return [Text(f"\n{title}", style="bold"), grid] if rows else []
+
+
+def _plain(text: str) -> Text:
+    """Names come from checkpoints, and must be neither markup nor terminal commands."""
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text), overflow="fold")

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: the plain-torch reference, the CUDA kernels and the Triton kernels."""

@@ -1,0 +1,151 @@
+"""Plain-torch encoding and decoding: of elements, of whole weights and of activations."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp4pass.kernels.operands import MXFP4, MXFP8, NVFP4, Format, Projection
+
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
+E4M3_MIN = 2.0**-9  # the smallest subnormal
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_TINY = 1e-30  # stands in for the largest magnitude of a block of zeros
+
+
+def _e2m1_pairs() -> Tensor:
+    """For each byte, its two float32 values as one int64, so that one look-up decodes both."""
+    values = [*E2M1_MAGNITUDES, *(-value for value in E2M1_MAGNITUDES)]
+    pairs = [[values[byte & 15], values[byte >> 4]] for byte in range(256)]
+    return torch.tensor(pairs, dtype=torch.float32, device="cpu").view(torch.int64).flatten()
+
+
+_E2M1_PAIRS = _e2m1_pairs()
+
+
+def decode_e2m1(data: Tensor) -> Tensor:
+    """uint8 [..., K/2] to float32 [..., K]."""
+    if data.is_cpu:
+        pairs = _E2M1_PAIRS.index_select(0, data.flatten().int())
+        return pairs.view(torch.float32).view(*data.shape[:-1], 2 * data.shape[-1])
+    # A table would be a copy from the host, which a CUDA graph cannot capture. Moved to the same
+    # fields of an E4M3 byte, a code reads 2^6 too small: the exponent biases are 1 and 7.
+    codes = torch.stack((data & 15, data >> 4), -1).flatten(-2)
+    return ((codes & 8) << 4 | (codes & 7) << 2).view(torch.float8_e4m3fn).float() * 2.0**6
+
+
+def round_e2m1(x: Tensor) -> Tensor:
+    """The nearest E2M1 value, ties to even, saturating."""
+    magnitude = x.abs().clamp(max=E2M1_MAX)
+    spacing = torch.where(magnitude < 2, 0.5, torch.where(magnitude < 4, 1.0, 2.0))
+    return ((magnitude / spacing).round() * spacing).copysign(x)
+
+
+def encode_e2m1(x: Tensor) -> Tensor:
+    """float32 [..., K] to uint8 [..., K/2]."""
+    magnitude = round_e2m1(x).abs()
+    # Codes 0-4 are spaced by 0.5, then 3, 4 and 6 are codes 5, 6 and 7.
+    index = torch.minimum(2 * magnitude, magnitude + 2).clamp(max=7).to(torch.uint8)
+    codes = index | (x < 0).to(torch.uint8) << 3
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def encode_e4m3(x: Tensor) -> Tensor:
+    """The nearest E4M3 value, saturating where a bare cast would give NaN."""
+    return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def decode_scale(scale: Tensor) -> Tensor:
+    """Block scales of any format as float32."""
+    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+
+
+def ceil_e8m0(x: Tensor) -> Tensor:
+    """The E8M0 byte of the smallest power of two that is at least float32 `x` >= 0."""
+    # Adding a full mantissa carries into the exponent field unless the mantissa was zero.
+    return ((x.view(torch.int32) + 0x7FFFFF) >> 23).clamp(0, 254).to(torch.uint8)
+
+
+def _scale_elements(values: Tensor, format: Format, scale: Tensor) -> Tensor:
+    """[N, K] `values`, each times the scale of its block."""
+    n, k = values.shape
+    if format.block_k is None:
+        return values * scale.reshape(-1, 1)
+    if format.block_n == 1:
+        return (values.unflatten(1, (-1, format.block_k)) * scale[..., None]).flatten(1)
+    rows = scale.repeat_interleave(format.block_n, 0)[:n]
+    return values * rows.repeat_interleave(format.block_k, 1)[:, :k]
+
+
+def dequantize(weight: Projection) -> Tensor:
+    """A dense projection's real weights, as float32 [N, K]."""
+    values = decode_e2m1(weight.data) if weight.format.bits == 4 else weight.data.float()
+    values = _scale_elements(values, weight.format, decode_scale(weight.scale))
+    if weight.global_scale is None:
+        return values
+    return values.mul_(weight.global_scale.reshape(-1, 1))
+
+
+def _block_max(values: Tensor, format: Format) -> Tensor:
+    """The largest magnitude in each block of [N, K] `values`, shaped as the format's scales."""
+    n, k = values.shape
+    rows, columns = format.block_n or n, format.block_k or k
+    padded = F.pad(values.abs(), (0, -k % columns, 0, -n % rows))
+    blocks = padded.reshape(-1, rows, padded.shape[1] // columns, columns)
+    return blocks.amax((1, 3)).reshape(format.scale_shape(n, k))
+
+
+def quantize(values: Tensor, format: Format, global_scale: Tensor | None = None) -> Projection:
+    """Round float32 [N, K] `values` to nearest, with scales from each block's largest magnitude.
+
+    NVFP4 derives its global scale from the whole tensor unless one is given.
+    """
+    largest = _block_max(values, format)
+    scale = largest.clamp(min=_TINY) / (E2M1_MAX if format.bits == 4 else E4M3_MAX)
+    if format == NVFP4:
+        if global_scale is None:
+            global_scale = scale.max() / E4M3_MAX
+        scale = encode_e4m3((largest / (E2M1_MAX * global_scale)).clamp(min=E4M3_MIN))
+    elif format.is_mx:
+        scale = ceil_e8m0(scale)
+    step = _scale_elements(torch.ones_like(values), format, decode_scale(scale))
+    if global_scale is not None:
+        step = step * global_scale.reshape(-1, 1)
+    encode = encode_e2m1 if format.bits == 4 else encode_e4m3
+    return Projection(format, encode(values / step), scale, global_scale)
+
+
+def _round_fp8(x: Tensor, scale: Tensor) -> Tensor:
+    return encode_e4m3(x / scale).float() * scale
+
+
+def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
+    """What float32 [M, K] activations become under an input scheme. This defines the schemes.
+
+    `input_scale` is a scalar or one per row. Without it, `nvfp4` and `fp8_tensor` take their
+    scale from the whole of `x`.
+    """
+    if scheme == "16bit" or x.numel() == 0:
+        return x
+    if scheme == "nvfp4":
+        static = None if input_scale is None else input_scale.reshape(-1, 1)
+        return dequantize(quantize(x, NVFP4, static))
+    if scheme == "mxfp8":
+        return dequantize(quantize(x, MXFP8))
+    if scheme == "mxfp4":
+        # compressed-tensors' rule, 2^(floor(log2(max / 1.75)) - 1): a block's maximum lands in
+        # [3.5, 7), and above 6 it saturates. floor(log2(y)) is float32 y's exponent field.
+        exponent = (_block_max(x, MXFP4) / 3.5).view(torch.int32) >> 23
+        scale = decode_scale(exponent.clamp(max=254).to(torch.uint8))[..., None]
+        return (round_e2m1(x.unflatten(1, (-1, 32)) / scale) * scale).flatten(1)
+    if scheme == "fp8_tensor":
+        if input_scale is None:
+            input_scale = x.abs().max().clamp(min=_TINY) / E4M3_MAX
+        return _round_fp8(x, input_scale.reshape(-1, 1))
+    k = x.shape[1]
+    width = {"fp8_token": k, "fp8_group": 128, "fp8_group_ue8m0": 128}[scheme]
+    groups = F.pad(x, (0, -k % width)).unflatten(1, (-1, width))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=_TINY) / E4M3_MAX
+    if scheme == "fp8_group_ue8m0":
+        scale = decode_scale(ceil_e8m0(scale))
+    return _round_fp8(groups, scale).flatten(1)[:, :k]

@@ -1,0 +1,88 @@
+"""What the kernels are given: the storage formats, and weights in them.
+
+A linear layer maps K inputs to N outputs for M tokens. Experts add a leading E to every tensor.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a weight is stored: its elements, and the blocks of them that share a scale."""
+
+    name: str
+    bits: int  # 4: E2M1, two to a byte, the even index in the low nibble. 8: E4M3.
+    scale_dtype: torch.dtype  # uint8 holds E8M0: byte b means 2^(b - 127)
+    block_n: int | None  # rows that share a scale; None for all of them
+    block_k: int | None  # columns that share a scale; None for all of them
+
+    @property
+    def data_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.bits == 4 else torch.float8_e4m3fn
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.bits
+
+    @property
+    def is_mx(self) -> bool:
+        return self.scale_dtype == torch.uint8
+
+    def scale_shape(self, n: int, k: int) -> tuple[int, ...]:
+        """One scale per block. An axis that a single block spans is left out."""
+        axes = ((n, self.block_n), (k, self.block_k))
+        return tuple(-(-size // block) for size, block in axes if block)
+
+
+NVFP4 = Format("nvfp4", 4, torch.float8_e4m3fn, 1, 16)
+MXFP4 = Format("mxfp4", 4, torch.uint8, 1, 32)
+MXFP8 = Format("mxfp8", 8, torch.uint8, 1, 32)
+FP8_TENSOR = Format("fp8_tensor", 8, torch.float32, None, None)
+FP8_CHANNEL = Format("fp8_channel", 8, torch.float32, 1, None)
+FP8_BLOCK = Format("fp8_block", 8, torch.float32, 128, 128)
+
+
+class Projection(NamedTuple):
+    """The map x -> x @ (data * scale * global_scale).T + bias."""
+
+    format: Format
+    data: Tensor  # [(E,) N, K / per_byte]
+    scale: Tensor  # [(E,) *format.scale_shape(N, K)]
+    global_scale: Tensor | None = None  # float32 [(E,)] or [(E,) N]
+    input_scale: Tensor | None = None  # float32 [(E,)], for schemes with a static input scale
+    bias: Tensor | None = None  # [(E,) N]
+
+    @property
+    def n(self) -> int:
+        return self.data.shape[-2]
+
+    @property
+    def k(self) -> int:
+        return self.data.shape[-1] * self.format.per_byte
+
+    def expert(self, index: int) -> "Projection":
+        """One expert of a stack, as a dense projection."""
+        optional = (self.global_scale, self.input_scale, self.bias)
+        rest = (None if tensor is None else tensor[index] for tensor in optional)
+        return Projection(self.format, self.data[index], self.scale[index], *rest)
+
+
+class Experts(NamedTuple):
+    """For each expert, the map x -> down(activation(gate(x), up(x))).
+
+    An ungated activation has no `gate`. With no `up` either, each expert is just `down`: that is
+    the piece from which a block with an activation of its own is built.
+    """
+
+    gate: Projection | None
+    up: Projection | None
+    down: Projection
+    activation: str
+
+    @property
+    def num_experts(self) -> int:
+        return self.down.data.shape[0]

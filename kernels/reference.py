@@ -1,0 +1,66 @@
+"""The two ops in plain torch: their definition, the CPU path and the tests' oracle.
+
+All arithmetic is float32, and the result is rounded once to the input's type.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp4pass.kernels.codec import dequantize, round_input
+from fp4pass.kernels.operands import Experts, Projection
+
+OSS_ALPHA = 1.702
+OSS_LIMIT = 7.0
+
+
+def _swiglu_oss(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=OSS_LIMIT)
+    return gate * torch.sigmoid(OSS_ALPHA * gate) * (up.clamp(-OSS_LIMIT, OSS_LIMIT) + 1)
+
+
+_POINTWISE: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu2": lambda x: F.relu(x).square(),
+}
+ACTIVATIONS = (*_POINTWISE, "swiglu_oss")
+
+
+def activate(activation: str, gate: Tensor | None, up: Tensor) -> Tensor:
+    """f(gate) * up, or f(up) for experts without a gate."""
+    if gate is None:
+        return _POINTWISE[activation](up)
+    if activation == "swiglu_oss":
+        return _swiglu_oss(gate, up)
+    return _POINTWISE[activation](gate) * up
+
+
+def linear(x: Tensor, weight: Projection, scheme: str = "16bit") -> Tensor:
+    """[M, K] to [M, N], with the input first rounded as `scheme` says."""
+    bias = None if weight.bias is None else weight.bias.float()
+    with torch.autocast(x.device.type, enabled=False):
+        rounded = round_input(x.float(), scheme, weight.input_scale)
+        return F.linear(rounded, dequantize(weight), bias).to(x.dtype)
+
+
+def experts(
+    hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str = "16bit"
+) -> Tensor:
+    """out[t] = sum over slots j of weights[t, j] * expert ids[t, j] applied to hidden[t].
+
+    An id outside the range of experts contributes nothing.
+    """
+    out = hidden.new_zeros((*ids.shape, block.down.n), dtype=torch.float32)
+    for index in ids[(ids >= 0) & (ids < block.num_experts)].unique().tolist():
+        token, slot = (ids == index).nonzero(as_tuple=True)
+        x = hidden[token].float()
+        if block.up is not None:
+            gate = None if block.gate is None else linear(x, block.gate.expert(index), scheme)
+            x = activate(block.activation, gate, linear(x, block.up.expert(index), scheme))
+        y = linear(x, block.down.expert(index), scheme)
+        out[token, slot] = y * weights[token, slot, None].float()
+    return out.sum(1).to(hidden.dtype)

@@ -1,0 +1,1 @@
+"""Formats, targets, the choice of a kernel, and the backends that it chooses from."""

@@ -1,0 +1,30 @@
+"""Plain torch. It serves everything, and expands each weight to float32 for the call."""
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels import reference
+from fp4pass.kernels.errors import Error
+from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal
+from fp4pass.lowering.targets import Arch, Target
+
+
+def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
+    evidence: Evidence = "executed" if target.arch.name in ("cpu", "sm90") else "declared"
+    return [Offer("16bit", evidence), Offer(problem.input_scheme, evidence, emulated=True)]
+
+
+def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
+    return reference.linear(x, weight, scheme)
+
+
+def experts(
+    hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
+) -> Tensor:
+    if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise Error(
+            "the reference backend reads the routing on the host, so a CUDA graph cannot capture "
+            "its experts; use bfloat16 or float16 and another backend, or no CUDA graphs"
+        )
+    return reference.experts(hidden, ids, weights, block, scheme)

@@ -1,0 +1,51 @@
+"""A checkpoint's activation quantization in front of a weight-only kernel.
+
+This is how `activations="checkpoint"` is honoured on a GPU without tensor cores for the scheme.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels import codec, reference
+from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.lowering.problem import Offer, Problem
+
+ExpertsKernel = Callable[[Tensor, Tensor, Tensor, Experts], Tensor]
+
+
+def offers(weight_only: Offer, problem: Problem) -> list[Offer]:
+    """A weight-only offer, and the same with the declared scheme emulated."""
+    emulated = dataclasses.replace(weight_only, scheme=problem.input_scheme, emulated=True)
+    return [weight_only, emulated]
+
+
+def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
+    if scheme == "16bit":
+        return x
+    return codec.round_input(x.float(), scheme, input_scale).to(x.dtype)
+
+
+def experts(
+    kernel: ExpertsKernel, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str
+) -> Tensor:
+    """Each projection runs on its own, on rows rounded with their own expert's input scale."""
+    if scheme == "16bit":
+        return kernel(hidden, ids, weights, block)
+    row_ids = ids.reshape(-1, 1)
+    in_range = row_ids.flatten().clamp(0, block.num_experts - 1)
+
+    def project(x: Tensor, weight: Projection, factors: Tensor) -> Tensor:
+        scale = None if weight.input_scale is None else weight.input_scale[in_range]
+        rounded = round_input(x, scheme, scale)
+        return kernel(rounded, row_ids, factors, Experts(None, None, weight, "")).float()
+
+    x = hidden.repeat_interleave(ids.shape[1], 0)
+    if block.up is not None:
+        ones = torch.ones_like(row_ids, dtype=weights.dtype)
+        gate = None if block.gate is None else project(x, block.gate, ones)
+        x = reference.activate(block.activation, gate, project(x, block.up, ones)).to(x.dtype)
+    out = project(x, block.down, weights.reshape(-1, 1))
+    return out.unflatten(0, ids.shape).sum(1).to(hidden.dtype)
