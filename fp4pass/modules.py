@@ -66,7 +66,7 @@ class PackedWeight(nn.Module):
                 raise Error(f"packed weights cannot become {moved.dtype}; use .to(dtype)")
             return tensor if moved is as_integers else moved.view(tensor.dtype)
 
-        return super()._apply(keeping_dtype, recurse)
+        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -69,10 +69,10 @@ def ceil_e8m0(x: Tensor) -> Tensor:
 def _scale_elements(values: Tensor, format: Format, scale: Tensor) -> Tensor:
     """[N, K] `values`, each times the scale of its block."""
     n, k = values.shape
-    if format.block_k is None:
+    if format.block_k is None or format.block_n is None:
         return values * scale.reshape(-1, 1)
     if format.block_n == 1:
-        return (values.unflatten(1, (-1, format.block_k)) * scale[..., None]).flatten(1)
+        return (values.reshape(n, -1, format.block_k) * scale[..., None]).flatten(1)
     rows = scale.repeat_interleave(format.block_n, 0)[:n]
     return values * rows.repeat_interleave(format.block_k, 1)[:, :k]
 

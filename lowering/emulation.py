@@ -48,4 +48,4 @@ def experts(
         gate = None if block.gate is None else project(x, block.gate, ones)
         x = reference.activate(block.activation, gate, project(x, block.up, ones)).to(x.dtype)
     out = project(x, block.down, weights.reshape(-1, 1))
-    return out.unflatten(0, ids.shape).sum(1).to(hidden.dtype)
+    return out.view(*ids.shape, -1).sum(1).to(hidden.dtype)
