@@ -2,8 +2,10 @@
 
 from fp4pass.graph import explain, rewrite
 from fp4pass.kernels.errors import Error
+from fp4pass.loading import load
 from fp4pass.lowering.formats import QuantWeight
 from fp4pass.modules import QuantExperts, QuantLinear
+from fp4pass.quantization import quantize
 from fp4pass.report import Report
 
 __all__ = [
@@ -13,5 +15,7 @@ __all__ = [
     "QuantWeight",
     "Report",
     "explain",
+    "load",
+    "quantize",
     "rewrite",
 ]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 
 def inductor_modes() -> dict[str, dict[str, Any]]:
@@ -58,3 +58,8 @@ def module_path(node: fx.Node) -> str:
     path, _ = list(stack.values())[-1]
     path = re.sub(r"[LG]\['\w+'\]|getattr\(|\._modules|^fp4pass_root", "", path)
     return ".".join(re.findall(r"[\w-]+", path))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, name) for name in hooks)

@@ -1,0 +1,3 @@
+from fp4pass.cli import main
+
+main()

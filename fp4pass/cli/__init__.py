@@ -1,0 +1,27 @@
+"""The `fp4pass` command. Each subcommand is a module here, and a line below."""
+
+import sys
+
+import torch
+import typer
+
+from fp4pass.cli import plan, run
+from fp4pass.cli.terminal import printable
+from fp4pass.kernels.errors import Error
+
+app = typer.Typer(
+    help="Run FP4 and FP8 checkpoints packed, on the right kernel for your GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(run.run)
+app.command()(plan.plan)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fp4pass")
+    except (Error, torch.OutOfMemoryError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

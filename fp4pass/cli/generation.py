@@ -1,0 +1,50 @@
+"""The decoding loop of `fp4pass run`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import CompileConfig
+from transformers.generation.streamers import BaseStreamer
+
+
+def warm_up_tokens(compile: bool) -> int:
+    """The tokens that come before the steady state.
+
+    The first is the prompt's. A CUDA graph then takes a step to compile and one to record.
+    """
+    return 4 if compile else 1
+
+
+def generate(
+    model: Any, prompt: Tensor, max_new_tokens: int, compile: bool, emit: Callable[[int], None]
+) -> None:
+    """Continue a [1, T] prompt greedily, and hand each token to `emit` as it comes."""
+    settings: dict[str, Any] = {"disable_compile": True}
+    if compile:
+        config: Any = CompileConfig(
+            backend="fp4pass", mode="reduce-overhead" if prompt.is_cuda else "default"
+        )
+        config._compile_all_devices = True  # transformers would not compile for the CPU
+        settings = {"cache_implementation": "static", "compile_config": config}
+    model.generate(
+        prompt,
+        attention_mask=prompt.new_ones(prompt.shape),
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
+        num_beams=1,
+        streamer=_Streamer(emit),
+        **settings,
+    )
+
+
+class _Streamer(BaseStreamer):
+    def __init__(self, emit: Callable[[int], None]) -> None:
+        self.emit = emit
+
+    def put(self, value: Tensor) -> None:
+        if value.dim() == 1:  # the prompt comes first, as [1, T]
+            self.emit(int(value))
+
+    def end(self) -> None:
+        pass

@@ -1,0 +1,168 @@
+"""One projection's tensors, under any producer's names, as a `QuantWeight`."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels import codec
+from fp4pass.kernels.errors import Error
+from fp4pass.loading.schemes import Scheme
+from fp4pass.lowering.formats import FORMATS, QuantWeight, check_width
+
+_PARTS = {
+    "weight": "data",
+    "weight_packed": "data",
+    "weight_scale": "scale",
+    "weight_scale_inv": "scale",  # a multiplier, despite its name
+    "weight_scale_2": "global_scale",
+    "weight_global_scale": "global_scale",
+    "input_scale": "input_scale",
+    "input_global_scale": "input_scale",
+    "activation_scale": "input_scale",
+    "bias": "bias",
+}
+_DIVISORS = ("weight_global_scale", "input_global_scale")
+# Any of these beside a weight marks its layer as quantized.
+MARKERS = _PARTS.keys() - {"weight", "bias"}
+INPUT_SCALES = {name for name, part in _PARTS.items() if part == "input_scale"}
+
+
+class Projection(NamedTuple):
+    weight: QuantWeight
+    bias: Tensor | None
+
+
+def decode(
+    tensors: Mapping[str, Tensor], shape: tuple[int, ...], declared: Scheme | None
+) -> Projection:
+    """`shape` is the [(E,) N, K] that the model expects, and `declared` what the config says."""
+    parts = _parts(tensors)
+    data, scale = parts["data"], parts["scale"]
+    format = _format(data, scale, shape, declared)
+    spec = FORMATS[format]
+    check_width(spec, shape[-1])
+    expected = (*shape[:-1], shape[-1] // spec.per_byte)
+    if data.shape != expected:
+        raise Error(
+            f"the weight has shape {list(data.shape)}, but the model needs {list(expected)} "
+            f"for {format} with N={shape[-2]}, K={shape[-1]}"
+        )
+    if format == "nvfp4" and "global_scale" not in parts:
+        raise Error("nvfp4 needs weight_scale_2 or weight_global_scale, which is missing")
+    for name in tensors:
+        if format != "nvfp4" and _PARTS[name] == "global_scale":
+            raise Error(f"{name} is extra: only nvfp4 has a global scale, and this is {format}")
+    if format == "fp8_block" and scale.dtype == torch.uint8:
+        scale = codec.decode_scale(scale)
+
+    input_scale, input_scheme = parts.get("input_scale"), None
+    if declared is not None and declared.format == format:
+        input_scheme = declared.input_scheme
+        if not declared.static:
+            input_scale = None
+        elif input_scale is None:
+            raise Error(
+                f"the config declares static {input_scheme} activations, "
+                "but input_scale or input_global_scale is missing"
+            )
+    weight = QuantWeight(
+        data, scale, format, parts.get("global_scale"), input_scale, input_scheme=input_scheme
+    )
+    _check_scales(weight)
+    return Projection(weight, parts.get("bias"))
+
+
+def placeholder(scheme: Scheme, shape: tuple[int, ...], has_bias: bool) -> Projection:
+    """A projection on the meta device, as a checkpoint of this scheme would hold it."""
+    spec, (*experts, n, k) = FORMATS[scheme.format], shape
+    check_width(spec, k)
+    with torch.device("meta"):
+        weight = QuantWeight(
+            torch.empty((*experts, n, k // spec.per_byte), dtype=spec.data_dtype),
+            torch.empty((*experts, *spec.scale_shape(n, k)), dtype=spec.scale_dtype),
+            scheme.format,
+            torch.empty(experts) if scheme.format == "nvfp4" else None,
+            torch.empty(experts) if scheme.static else None,
+            input_scheme=scheme.input_scheme,
+        )
+        return Projection(weight, torch.empty(shape[:-1]) if has_bias else None)
+
+
+def uncalibrated(weight: QuantWeight) -> list[int]:
+    """The experts (0 for a dense layer) whose input scale is zero, or too small to invert."""
+    if weight.input_scale is None or weight.input_scale.is_meta:
+        return []
+    scales = weight.input_scale.flatten().tolist()
+    return [index for index, scale in enumerate(scales) if scale < torch.finfo(torch.float32).tiny]
+
+
+def weight_only(projection: Projection) -> Projection:
+    w = projection.weight
+    return Projection(QuantWeight(w.data, w.scale, w.format, w.global_scale), projection.bias)
+
+
+def _parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors by what they are, with every scale a multiplier."""
+    parts: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if name not in _PARTS:
+            raise Error(
+                f"{name} belongs to a scheme that is not supported, such as AWQ or one with "
+                "zero points; leaving it out would change the result"
+            )
+        part = _PARTS[name]
+        if part in parts:
+            both = " and ".join(other for other in tensors if _PARTS.get(other) == part)
+            raise Error(f"there are both {both}, and only one can apply")
+        if part not in ("data", "scale"):
+            if not tensor.is_floating_point():
+                raise Error(f"{name} must be floating point, not {tensor.dtype}")
+            if not tensor.is_meta and not tensor.float().isfinite().all():
+                raise Error(f"{name} holds NaN or infinity")
+        if name in _DIVISORS:
+            tensor = torch.where(tensor == 0, 0, 1 / tensor.float())  # zero stays "never set"
+        parts[part] = tensor
+    for part, name in (("data", "weight"), ("scale", "weight_scale")):
+        if part not in parts:
+            raise Error(f"{name} is missing; there is only {', '.join(tensors)}")
+    return parts
+
+
+def _format(data: Tensor, scale: Tensor, shape: tuple[int, ...], declared: Scheme | None) -> str:
+    if data.dtype == torch.uint8:
+        return "nvfp4" if scale.dtype == torch.float8_e4m3fn else _mxfp4(scale, declared)
+    if data.dtype != torch.float8_e4m3fn:
+        raise Error(
+            f"the weight has a scale but is {data.dtype}; "
+            "only FP4 packed in uint8 and float8_e4m3fn are supported"
+        )
+    # The FP8 formats differ only in the shape of the scale, so where the config names one, a scale
+    # of another shape is damaged and must not pass for another format.
+    if declared is not None and FORMATS[declared.format].bits == 8:
+        return declared.format
+    is_exponent = scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
+    names = ("mxfp8", "fp8_block") if is_exponent else ("fp8_tensor", "fp8_channel", "fp8_block")
+    for name in names:
+        expected = torch.Size((*shape[:-2], *FORMATS[name].scale_shape(*shape[-2:])))
+        if scale.numel() == expected.numel():
+            return name
+    raise Error(
+        f"weight_scale has shape {list(scale.shape)}, which fits no FP8 format "
+        f"for a weight of shape {list(shape)}"
+    )
+
+
+def _mxfp4(scale: Tensor, declared: Scheme | None) -> str:
+    if scale.dtype not in (torch.uint8, torch.float8_e8m0fnu):
+        raise Error(f"weight_scale of an FP4 weight must be E4M3 or E8M0, not {scale.dtype}")
+    if declared is not None and declared.format == "nvfp4":
+        raise Error(f"the config declares nvfp4, but weight_scale is {scale.dtype}, not E4M3")
+    return "mxfp4"
+
+
+def _check_scales(weight: QuantWeight) -> None:
+    factor = weight.global_scale
+    if factor is not None and not factor.is_meta and not (factor > 0).all():
+        raise Error("weight_scale_2 or weight_global_scale is zero or negative")

@@ -1,0 +1,75 @@
+"""fp4pass as a transformers quantizer: it keeps the loader's hands off the packed layers."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, NoReturn
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fp4pass.kernels.errors import Error
+from fp4pass.modules import PackedWeight
+
+_METHOD: Any = "fp4pass"
+
+
+@register_quantization_config(_METHOD)
+class PackedConfig(QuantizationConfigMixin):
+    def __init__(self, layers: Iterable[str] = ()) -> None:
+        self.quant_method = _METHOD
+        self.layers = list(layers)
+
+
+@register_quantizer(_METHOD)
+class Quantizer(HfQuantizer):
+    quantization_config: PackedConfig
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        """Turn the layers' parameters into plain meta tensors, which are neither loaded nor made.
+
+        They cannot go yet, because a model's `_init_weights` reaches for them by name.
+        """
+        untie(model, self.quantization_config.layers)
+        for name in self.quantization_config.layers:
+            module = model.get_submodule(name)
+            for key, parameter in list(module.named_parameters(recurse=False)):
+                delattr(module, key)
+                setattr(module, key, parameter.detach())
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        # With this flag transformers refuses `.half()` and `.float()`, which packed layers survive.
+        del model.is_quantized
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    def is_serializable(self) -> NoReturn:
+        raise Error(
+            "save_pretrained cannot write a packed model, because transformers would read it back "
+            "without its scales; keep the checkpoint that it came from, or save its state_dict()"
+        )
+
+
+def untie(model: Any, layers: Collection[str]) -> None:
+    """A packed layer has weights of its own, whatever the config says of tying them."""
+    for target, source in list(model.all_tied_weights_keys.items()):
+        if any(key.rpartition(".")[0] in layers for key in (target, source)):
+            del model.all_tied_weights_keys[target]
+            for config in (model.config, model.config.get_text_config()):
+                config.tie_word_embeddings = False
+
+
+def adopt(root: nn.Module) -> None:
+    """Tell each transformers model in `root` that has packed layers that it has them."""
+    for model in root.modules():
+        if isinstance(model, PreTrainedModel):
+            layers = [name for name, m in model.named_modules() if isinstance(m, PackedWeight)]
+            if layers and getattr(model, "hf_quantizer", None) is None:
+                model.hf_quantizer = Quantizer(PackedConfig())  # type: ignore[assignment]
