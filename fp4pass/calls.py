@@ -48,8 +48,7 @@ class LinearCall(NamedTuple):
         return call
 
     def problem(self, input_scheme: str) -> Problem:
-        format, n, k = self.weight.format, int(self.weight.n), int(self.weight.k)
-        return Problem("linear", format, n, k, self.x.dtype, input_scheme)
+        return Problem.of_linear(self.weight, self.x.dtype, input_scheme)
 
     def empty(self) -> Tensor:
         return self.x.new_empty((*self.x.shape[:-1], self.weight.n))
@@ -97,18 +96,7 @@ class ExpertsCall(NamedTuple):
         return ExpertsCall(x, ids, weights, Experts(gate, up, down, activation))
 
     def problem(self, input_scheme: str) -> Problem:
-        down = self.block.down
-        return Problem(
-            "experts",
-            down.format,
-            int(down.n),
-            int(down.k),
-            self.x.dtype,
-            input_scheme,
-            num_experts=int(self.block.num_experts),
-            top_k=int(self.ids.shape[1]),
-            activation=self.block.activation,
-        )
+        return Problem.of_experts(self.block, self.ids.shape[1], self.x.dtype, input_scheme)
 
     def empty(self) -> Tensor:
         return self.x.new_empty((self.x.shape[0], self.block.down.n))

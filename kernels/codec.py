@@ -80,7 +80,7 @@ def _scale_elements(values: Tensor, format: Format, scale: Tensor) -> Tensor:
 def dequantize(weight: Projection) -> Tensor:
     """A dense projection's real weights, as float32 [N, K]."""
     values = decode_e2m1(weight.data) if weight.format.bits == 4 else weight.data.float()
-    values = _scale_elements(values, weight.format, decode_scale(weight.scale))
+    values = _scale_elements(values, weight.format, decode_scale(weight.untiled().scale))
     if weight.global_scale is None:
         return values
     return values.mul_(weight.global_scale.reshape(-1, 1))

@@ -56,9 +56,10 @@ def compile_source(source: str, macros: Macros, binary: str) -> bytes:
     """A cubin if `binary` is like "sm_90", and PTX if it is like "compute_80"."""
     sources = _sources()
     options = [f"--gpu-architecture={binary}", "--std=c++17"]
-    options += [f"-D{name}={value}" for name, value in macros.items()]
+    main = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    main += f'#include "{source}"\n'
     headers = list(sources.values()), [name.encode() for name in sources]
-    program = _call("nvrtcCreateProgram", sources[source], source.encode(), len(sources), *headers)
+    program = _call("nvrtcCreateProgram", main.encode(), b"main.cu", len(sources), *headers)
     try:
         _call("nvrtcCompileProgram", program, len(options), [o.encode() for o in options])
         return _output(program, "CUBIN" if binary.startswith("sm_") else "PTX")

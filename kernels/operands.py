@@ -1,6 +1,7 @@
 """What the kernels are given: the storage formats, and weights in them.
 
 A linear layer maps K inputs to N outputs for M tokens. Experts add a leading E to every tensor.
+Tensors may be views with any stride from expert to expert and from row to row.
 """
 
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fp4pass.kernels.tiling import untile_scales
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Projection(NamedTuple):
 
     format: Format
     data: Tensor  # [(E,) N, K / per_byte]
-    scale: Tensor  # [(E,) *format.scale_shape(N, K)]
+    scale: Tensor  # [(E,) *format.scale_shape(N, K)], or tiled
     global_scale: Tensor | None = None  # float32 [(E,)] or [(E,) N]
     input_scale: Tensor | None = None  # float32 [(E,)], for schemes with a static input scale
     bias: Tensor | None = None  # [(E,) N]
@@ -63,6 +66,17 @@ class Projection(NamedTuple):
     @property
     def k(self) -> int:
         return self.data.shape[-1] * self.format.per_byte
+
+    @property
+    def tiled(self) -> bool:
+        """Whether the scales are laid out as tiling.py describes."""
+        return self.scale.dim() > self.data.dim()
+
+    def untiled(self) -> "Projection":
+        if not self.tiled:
+            return self
+        shape = self.format.scale_shape(self.n, self.k)
+        return self._replace(scale=untile_scales(self.scale, *shape))
 
     def expert(self, index: int) -> "Projection":
         """One expert of a stack, as a dense projection."""

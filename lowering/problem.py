@@ -28,6 +28,18 @@ class Problem:
     top_k: int = 0
     activation: str = ""  # empty for experts that are a single projection
 
+    @staticmethod
+    def of_linear(weight: Projection, dtype: torch.dtype, input_scheme: str = "16bit") -> "Problem":
+        return Problem("linear", weight.format, int(weight.n), int(weight.k), dtype, input_scheme)
+
+    @staticmethod
+    def of_experts(
+        block: Experts, top_k: int, dtype: torch.dtype, input_scheme: str = "16bit"
+    ) -> "Problem":
+        format, n, k = block.down.format, int(block.down.n), int(block.down.k)
+        routing = int(block.num_experts), int(top_k)
+        return Problem("experts", format, n, k, dtype, input_scheme, *routing, block.activation)
+
 
 @dataclass(frozen=True)
 class Offer:

@@ -10,28 +10,20 @@ from dataclasses import dataclass
 
 import torch
 
+from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.toolchain import CURRENT, Toolchain, Version, installed_toolchain
 
 
 @dataclass(frozen=True)
-class Arch:
-    name: str
-    features: frozenset[str] = frozenset()
-    shared_memory: int = 0  # bytes that one block may use
+class Arch(Chip):
     min_cuda: Version = (11, 0)  # the first toolkit that knows it
-    binary: str = ""  # what our CUDA kernels are built for; a cubin serves later minor versions
-    known: bool = True
-
-    def has(self, feature: str) -> bool:
-        return feature in self.features
 
 
 def _arch(sm: int, features: str, shared_kib: int, min_cuda: Version, binary: int) -> Arch:
-    return Arch(f"sm{sm}", frozenset(features.split()), shared_kib << 10, min_cuda, f"sm_{binary}")
+    return Arch(f"sm{sm}", frozenset(features.split()), shared_kib << 10, f"sm_{binary}", min_cuda)
 
 
-# fp16, bf16, fp8, fp4: tensor cores for that type. pdl: programmatic dependent launch.
 CPU = Arch("cpu")
 GPUS = (
     _arch(75, "fp16", 64, (10, 0), 75),
@@ -81,7 +73,7 @@ def arch_named(text: str) -> Arch:
         # A GPU newer than this table gets what has run on every GPU since Ampere: PTX that the
         # driver compiles, within the smallest shared memory of any of them.
         portable = frozenset({"fp16", "bf16"})
-        return ARCHS.get(name) or Arch(name, portable, 99 << 10, binary="compute_80", known=False)
+        return ARCHS.get(name) or Arch(name, portable, 99 << 10, "compute_80")
     raise Error(
         f"unknown target {text!r}; give an architecture such as sm90, a product such as h100, "
         "rtx4090 or thor, or cpu"

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fp4pass
+from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering.formats import FORMATS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -68,3 +69,16 @@ def random_routing(tokens, count, top_k, device="cpu"):
     """Distinct expert ids for each token, and float32 weights that sum to one."""
     scores, ids = torch.rand(tokens, count, device=device).topk(top_k)
     return ids, (4 * scores).softmax(-1)
+
+
+def projection(weight, bias=None):
+    """A `QuantWeight` as the kernels take it."""
+    tensors = (weight.data, weight.scale, weight.global_scale, weight.input_scale, bias)
+    return Projection(FORMATS[weight.format], *tensors)
+
+
+def experts_block(module):
+    """A `QuantExperts` as the kernels take it."""
+    parts = (module.gate_proj, module.up_proj, module.down_proj)
+    gate, up, down = (p and Projection(FORMATS[p.format], *p.operands()) for p in parts)
+    return Experts(gate, up, down, module.activation)

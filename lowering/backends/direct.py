@@ -1,13 +1,24 @@
 """Our weight-only CUDA kernels, which read the checkpoint's layout and are built by NVRTC."""
 
+from typing import Protocol
+
 from torch import Tensor
 
-from fp4pass.kernels import direct
+from fp4pass.kernels import hopper, stream
+from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering import emulation
 from fp4pass.lowering.problem import Offer, Problem, Refusal, own_evidence, refuse_dtype
 from fp4pass.lowering.targets import Arch, Target, arch_named
 from fp4pass.lowering.toolchain import show
+
+
+class Kernels(Protocol):
+    def linear(self, x: Tensor, weight: Projection, chip: Chip) -> Tensor: ...
+
+    def experts(
+        self, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip
+    ) -> Tensor: ...
 
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
@@ -16,6 +27,10 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         return refusal
     if not arch.has("bf16"):
         return f"{arch.name} lacks the m16n8k16 matrix instruction, which came with sm80"
+    widths = {"K": problem.k, "H": problem.n} if problem.activation else {"K": problem.k}
+    for name, width in widths.items():
+        if width % 8:
+            return f"{name}={width} is not a multiple of 8"
     if nvrtc is None:
         return "NVRTC was not found; install a CUDA build of torch"
     if nvrtc < (needed := arch_named(arch.binary).min_cuda):
@@ -23,25 +38,37 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
             f"NVRTC {show(nvrtc)} cannot build for {arch.name}; "
             f"install torch for CUDA {show(needed)} or later"
         )
-    offer = Offer("16bit", own_evidence(arch), max_tokens=_max_tokens(problem))
-    return emulation.offers(offer, problem)
+    max_tokens = None if _has_pipeline(problem, arch) else _few_tokens(problem)
+    return emulation.offers(Offer("16bit", own_evidence(arch), max_tokens=max_tokens), problem)
 
 
-def _max_tokens(problem: Problem) -> int:
+def _has_pipeline(problem: Problem, arch: Arch) -> bool:
+    """Whether the kernel for many tokens takes every projection of the layer."""
+    shapes = [(problem.n, problem.k), (problem.k, problem.n)][: 2 if problem.activation else 1]
+    return all(hopper.fits(problem.format, problem.dtype, n, k, arch) for n, k in shapes)
+
+
+def _few_tokens(problem: Problem) -> int:
     if problem.op == "linear":
         return 16
     # An expert is read once for each token that picks it, where a grouped kernel reads it once.
     return max(2, problem.num_experts // (2 * problem.top_k))
 
 
+def _kernels(problem: Problem, tokens: int, arch: Arch) -> Kernels:
+    return hopper if tokens > _few_tokens(problem) and _has_pipeline(problem, arch) else stream
+
+
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
-    return direct.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch.binary)
+    kernels = _kernels(Problem.of_linear(weight, x.dtype), x.shape[0], arch)
+    return kernels.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
 
 
 def experts(
     hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
 ) -> Tensor:
     def kernel(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
-        return direct.experts(hidden, ids, weights, block, arch.binary)
+        problem = Problem.of_experts(block, ids.shape[1], hidden.dtype)
+        return _kernels(problem, ids.shape[0], arch).experts(hidden, ids, weights, block, arch)
 
     return emulation.experts(kernel, hidden, ids, weights, block, scheme)

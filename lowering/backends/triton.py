@@ -27,7 +27,7 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     from fp4pass.kernels.triton import weight_only
 
     x = emulation.round_input(x, scheme, weight.input_scale)
-    return weight_only.linear(x, weight, arch.features, arch.shared_memory)
+    return weight_only.linear(x, weight, arch)
 
 
 def experts(
@@ -36,6 +36,6 @@ def experts(
     from fp4pass.kernels.triton import weight_only
 
     def kernel(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
-        return weight_only.experts(hidden, ids, weights, block, arch.features, arch.shared_memory)
+        return weight_only.experts(hidden, ids, weights, block, arch)
 
     return emulation.experts(kernel, hidden, ids, weights, block, scheme)

@@ -1,0 +1,81 @@
+"""Tensors as the CUDA kernels take them: cuda/weight.cuh's macros and its struct."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels.chip import Chip
+from fp4pass.kernels.operands import Format, Projection
+
+
+def aligned(tensor: Tensor, unit: int) -> bool:
+    """Whether each row is dense and starts on a multiple of `unit` bytes."""
+    *outer, inner = tensor.stride()
+    offsets = tensor.data_ptr()
+    for stride in outer:
+        offsets |= stride * tensor.itemsize
+    return inner == 1 and offsets % unit == 0
+
+
+def with_aligned_rows(tensor: Tensor, unit: int) -> Tensor:
+    """`tensor`, or a copy if it is an awkward view. Its rows must be whole units long."""
+    return tensor if aligned(tensor, unit) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def prepare(weight: Projection, dtype: torch.dtype, unit: int) -> Projection:
+    """Makes the bias `dtype`, and copies data or scales only if they are awkward views."""
+    scale, bias = weight.scale, weight.bias
+    if weight.tiled or (weight.format.block_k and scale.stride(-1) != 1):
+        scale = scale.contiguous()
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
+    return weight._replace(data=with_aligned_rows(weight.data, unit), scale=scale, bias=bias)
+
+
+def outer_strides(tensor: Tensor, stacked: bool) -> tuple[int, int]:
+    """The elements from expert to expert and from row to row; zero for an axis that it lacks."""
+    strides = (*tensor.stride(), 0, 0)
+    return (strides[0], strides[1]) if stacked else (0, strides[0])
+
+
+def weight_fields(weight: Projection) -> list[int]:
+    """The struct `Weight`."""
+    stacked, fields = weight.data.dim() == 3, []
+    for tensor in (weight.data, weight.scale, weight.global_scale, weight.bias):
+        if tensor is None:
+            fields += (0, 0, 0)
+        else:
+            expert, row = outer_strides(tensor, stacked)
+            fields += (tensor.data_ptr(), expert * tensor.itemsize, row * tensor.itemsize)
+    return fields
+
+
+class Shape(NamedTuple):
+    """What a kernel is specialised on, besides its tile."""
+
+    format: Format
+    n: int
+    k: int
+    dtype: torch.dtype
+    tiled: bool = False
+    activation: str = "none"
+
+    def macros(self, chip: Chip) -> dict[str, int | str]:
+        return {
+            "BITS": self.format.bits,
+            "SCALING": scaling(self.format),
+            "HALF": int(self.dtype == torch.float16),
+            "N": self.n,
+            "K": self.k,
+            "TILED": int(self.tiled),
+            "ACTIVATION": self.activation,
+            "PDL": int(chip.has("pdl")),
+        }
+
+
+def scaling(format: Format) -> str:
+    """The member of decode.cuh's `Scaling`."""
+    if format.scale_dtype == torch.float32:
+        return "block" if format.block_k else "row"
+    return "e8m0" if format.is_mx else "e4m3"

@@ -1,0 +1,74 @@
+// out[m] = sum over slots j of weights[m, j] * down[ids[m, j]](x[m, j]), for few tokens.
+//
+// A block takes ROWS outputs of one token. Its warps share out the slots, SPLITS of them to each,
+// and their sums are added in a fixed order.
+//
+// Macros: ID, ROUTING (float32, bfloat16 or float16: the weights' type), TOP_K, EXPERTS, SPLITS.
+#include "stream.cuh"
+
+constexpr int ROWS = 8 * GROUPS;
+
+enum class Type { float32, bfloat16, float16 };
+
+INLINE float routing_weight(const void* weights, i64 index) {
+  if (Type::ROUTING == Type::float32) return ((const float*)weights)[index];
+  return widen<Type::ROUTING == Type::float16>(((const u16*)weights)[index]);
+}
+
+struct Arguments {
+  const u16* x;  // [tokens, TOP_K, K]
+  i64 token_stride, slot_stride;
+  u16* out;  // [tokens, N]
+  const ID* ids;
+  const void* weights;
+  Weight down;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) combine(const Arguments args) {
+  const int warp = warp_index(), g = threadIdx.x % 32 / 4;
+  const int first_row = blockIdx.x % ceil_div(N, ROWS) * ROWS;
+  const i64 token = blockIdx.x / ceil_div(N, ROWS);
+
+  // An id read before the wait may be stale, which at worst wastes a prefetch.
+  let_next_kernel_start();
+  NO_UNROLL for (int slot = warp / SPLITS; PDL && slot < TOP_K; slot += WARPS / SPLITS) {
+    const ID id = ((const volatile ID*)args.ids)[token * TOP_K + slot];
+    NO_UNROLL for (int row = warp % SPLITS; id >= 0 && id < EXPERTS && row < ROWS; row += SPLITS) {
+      prefetch_row(args.down, id, first_row + row);
+    }
+  }
+  wait_for_inputs();
+
+  float totals[GROUPS] = {};  // meaningful where t = 0
+  NO_UNROLL for (int slot = warp / SPLITS; slot < TOP_K; slot += WARPS / SPLITS) {
+    const ID id = args.ids[token * TOP_K + slot];
+    if (id < 0 || id >= EXPERTS) continue;
+    const float weight = routing_weight(args.weights, token * TOP_K + slot);
+    Cursor cursor;
+    Finish finish[GROUPS];
+    UNROLL for (int group = 0; group < GROUPS; ++group) {
+      const int row = min(first_row + 8 * group + g, N - 1);
+      cursor.set_row(group, args.down, id, row);
+      finish[group] = Finish(args.down, id, row);
+    }
+    cursor.x[0] = args.x + token * args.token_stride + slot * args.slot_stride;
+    cursor.has_token[0] = g == 0;
+    Sums sums = {};
+    accumulate<SPLITS>(sums, cursor, warp % SPLITS);
+    UNROLL for (int group = 0; group < GROUPS; ++group) {
+      const float bias = warp % SPLITS == 0 ? finish[group].bias : 0;
+      totals[group] += weight * (finish[group].scaled(sums[0][group][0]) + bias);
+    }
+  }
+
+  __shared__ float partial[WARPS][ROWS];
+  UNROLL for (int group = 0; group < GROUPS; ++group) {
+    if (threadIdx.x % 4 == 0) partial[warp][8 * group + g] = totals[group];
+  }
+  __syncthreads();
+  for (int row = threadIdx.x; row < ROWS && first_row + row < N; row += THREADS) {
+    float sum = 0;
+    UNROLL for (auto& from : partial) sum += from[row];
+    args.out[token * N + first_row + row] = narrow<HALF>(sum);
+  }
+}

@@ -1,0 +1,84 @@
+// out[m] = activate(gate(x[m]), up(x[m])) for few tokens. A linear layer is `up` alone.
+//
+// A block takes ROWS outputs for 8 * TOKEN_TILES tokens, and its warps split K. If ROUTED, it takes
+// one (token, slot) pair instead, and applies that slot's expert.
+//
+// Macros: GATED, ROUTED, ID (the type of expert ids), TOP_K, EXPERTS.
+#include "stream.cuh"
+
+constexpr int MATRICES = GATED ? 2 : 1;  // groups alternate between up and gate
+constexpr int ROWS = 8 * GROUPS / MATRICES;
+constexpr int TOKENS = ROUTED ? 1 : 8 * TOKEN_TILES;
+
+struct Arguments {
+  const u16* x;  // [tokens, K]
+  i64 x_stride;
+  u16* out;  // [tokens, N], or [tokens, TOP_K, N]
+  i64 tokens;
+  const ID* ids;
+  Weight weights[MATRICES];
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Arguments args) {
+  const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int first_row = blockIdx.x % ceil_div(N, ROWS) * ROWS;
+  const i64 first_token = i64(blockIdx.x / ceil_div(N, ROWS)) * TOKENS;  // or the pair
+  const int tokens = ROUTED ? 1 : min(i64(TOKENS), args.tokens - first_token);
+
+  int expert = 0;
+  if (ROUTED) {
+    wait_for_inputs();
+    let_next_kernel_start();  // only now, so that it finds the ids written
+    const ID id = args.ids[first_token];
+    if (id < 0 || id >= EXPERTS) return;
+    expert = id;
+  } else {
+    let_next_kernel_start();
+  }
+  NO_UNROLL for (int row = warp; row < ROWS; row += WARPS) {
+    UNROLL for (const Weight& weight : args.weights) prefetch_row(weight, expert, first_row + row);
+  }
+
+  Cursor cursor;
+  UNROLL for (int group = 0; group < GROUPS; ++group) {
+    const int row = first_row + group / MATRICES * 8 + g;
+    cursor.set_row(group, args.weights[group % MATRICES], expert, row);
+  }
+  UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+    const i64 token = ROUTED ? first_token / TOP_K : first_token + 8 * tile + g;
+    cursor.x[tile] = args.x + token * args.x_stride;
+    cursor.has_token[tile] = 8 * tile + g < tokens;
+  }
+  if (!ROUTED) wait_for_inputs();
+
+  const int row = threadIdx.x % ROWS;  // the output that this thread finishes
+  Finish finish[MATRICES];
+  UNROLL for (int i = 0; i < MATRICES; ++i) {
+    finish[i] = Finish(args.weights[i], expert, min(first_row + row, N - 1));
+  }
+  Sums sums = {};
+  accumulate<WARPS>(sums, cursor, warp);
+
+  // Padded by 4, a warp's stores land in different banks.
+  __shared__ float partial[WARPS][TOKENS][8 * GROUPS + 4];
+  UNROLL for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
+    const int token = i / 2 * 8 + 2 * t + i % 2;
+    UNROLL for (int group = 0; group < GROUPS; ++group) {
+      if (token < tokens) partial[warp][token][8 * group + g] = sums[i / 2][group][i % 2];
+    }
+  }
+  __syncthreads();
+
+  constexpr int TOKENS_AT_ONCE = THREADS / ROWS;
+  if (threadIdx.x >= TOKENS_AT_ONCE * ROWS || first_row + row >= N) return;
+  NO_UNROLL for (int token = threadIdx.x / ROWS; token < tokens; token += TOKENS_AT_ONCE) {
+    float values[MATRICES];
+    UNROLL for (int i = 0; i < MATRICES; ++i) {
+      float sum = 0;
+      UNROLL for (auto& from : partial) sum += from[token][(row / 8 * MATRICES + i) * 8 + row % 8];
+      values[i] = finish[i](sum);
+    }
+    const float value = GATED ? activate(values[MATRICES - 1], values[0]) : activate(values[0]);
+    args.out[(first_token + token) * N + first_row + row] = narrow<HALF>(value);
+  }
+}

@@ -1,0 +1,123 @@
+// The PTX instructions that the kernels use, by name. NVRTC has no standard library.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// The compiler can tell that a shuffled value is the same in all lanes, and so are branches on it.
+INLINE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+INLINE int warp_index() { return uniform(threadIdx.x / 32); }
+
+// Byte i of the result is the byte of {b, a} that nibble i of `selector` names, a's being 0-3.
+// With the nibble's top bit set, it is that byte's sign bit eight times over.
+INLINE u32 permute(u32 a, u32 b, u32 selector) {
+  u32 r;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(selector));
+  return r;
+}
+
+// One half of a pair of 16-bit values, in both halves. As an operand of a multiply it is free.
+INLINE u32 broadcast(u32 pair, bool upper) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(upper ? high : low));
+  return pair;
+}
+
+// The 16-bit floats, as raw bits. FP16 chooses between fp16 and bf16.
+
+template <bool FP16>
+INLINE u32 multiply_pairs(u32 a, u32 b) {
+  u32 r;
+  if (FP16) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+  } else {  // Ampere has no bf16 multiply; adding -0 changes nothing.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(0x80008000u));
+  }
+  return r;
+}
+
+template <bool FP16>
+INLINE float widen(u16 bits) {
+  float r = __uint_as_float(u32(bits) << 16);
+  if (FP16) asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(bits));
+  return r;
+}
+
+template <bool FP16>
+INLINE u16 narrow(float value) {
+  u16 r;
+  if (FP16) {
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(value));
+  } else {
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(value));
+  }
+  return r;
+}
+
+// c[16, 8] += a[16, 16] b[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds
+//   a0, a2: row g      a1, a3: row g + 8      b0, b1: column g
+//   a0, a1, b0: k = 2t, 2t + 1                a2, a3, b1: k = 2t + 8, 2t + 9
+//   top: row g         bottom: row g + 8      both at columns 2t, 2t + 1
+#define MMA_M16N8K16(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "              \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"           \
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])              \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+
+template <bool FP16>
+INLINE void mma(float (&top)[2], float (&bottom)[2], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  if (FP16) {
+    MMA_M16N8K16("f16");
+  } else {
+    MMA_M16N8K16("bf16");
+  }
+}
+
+// Loads of data that is read once, and so bypasses L1. They are not `.nc`: the assembler may move
+// such a load above `wait_for_inputs`.
+
+INLINE void stream_16_bytes(u32* to, const u8* from) {
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from));
+}
+
+INLINE void stream_8_bytes(u32* to, const u8* from) {
+  asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
+}
+
+// Programmatic dependent launch lets a kernel start while the one before it still runs. Until
+// `wait_for_inputs` it may not read or write anything, as even the weights may be being written.
+// It may prefetch into L2, which every write passes through.
+
+INLINE void let_next_kernel_start() {
+#if PDL
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_inputs() {
+#if PDL
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only the aligned 16-byte units within the range are fetched.
+INLINE void prefetch_into_l2(const u8* from, int bytes) {
+#if PDL
+  const u64 first = (u64(from) + 15) & ~15ull, end = (u64(from) + bytes) & ~15ull;
+  if (first < end) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(u32(end - first)));
+  }
+#endif
+}

@@ -1,0 +1,204 @@
+// One warp's share of a product with few tokens, with the weights going from memory to registers.
+//
+// The weights are the A operand of mma.sync and the tokens are the columns of B. Lane (g, t) owns
+// row g of each group of 8 rows, and bytes 16t to 16t + 15 of each 64-byte chunk of that row. The
+// instruction thinks that those are other columns, but a dot product does not depend on the order
+// of its terms: the lane puts the matching activations in B. So the checkpoint's layout is read as
+// it is, and nothing passes through shared memory.
+//
+// Macros: GROUPS (of 8 rows), TOKEN_TILES (of 8 tokens), WARPS, DEPTH (chunks in flight),
+// ALIGNED (rows start on 16 bytes and their scales on 2; otherwise on 8 and 1), PREFETCH_BYTES.
+#pragma once
+#include "weight.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+constexpr int CHUNK_BYTES = 64, CHUNKS = ceil_div(ROW_BYTES, CHUNK_BYTES);
+constexpr int LANE_K = 16 * 8 / BITS;  // the columns of a chunk that one lane owns
+constexpr int WORD_PAIRS = 16 / BITS;  // the pairs of weights in 32 bits
+
+// Where a lane reads next: column k of its row in each group, and of its token in each tile.
+struct Cursor {
+  u32 k = 0;
+  const u8* data[GROUPS];
+  const u8* scales[GROUPS];
+  const u16* x[TOKEN_TILES];
+  bool has_token[TOKEN_TILES];  // a column of B without a token holds anything, and is not stored
+
+  INLINE void set_row(int group, const Weight& w, int expert, int row) {
+    row = min(row, N - 1);  // rows past the end are computed and never stored
+    data[group] = w.data.at(expert, row);
+    scales[group] = w.scales(expert, row);
+  }
+
+  INLINE void advance(u32 columns) {
+    // Scale offsets grow evenly over whole tiles of 4 blocks, which makes the step a constant.
+    const u32 from = columns % (TILED ? 4 * BLOCK_K : BLOCK_K) == 0 ? 0 : k;
+    const u32 step = scale_offset((from + columns) / BLOCK_K) - scale_offset(from / BLOCK_K);
+    UNROLL for (auto& row : data) row += columns * BITS / 8;
+    UNROLL for (auto& row : scales) row += step;
+    UNROLL for (auto& row : x) row += columns;
+    k += columns;
+  }
+
+  INLINE bool within_row(u32 ahead) const { return K % (4 * LANE_K) == 0 || k + ahead < K; }
+};
+
+// [token tile][group][i]: the lane's row of that group, for token 2t + i of the tile. An odd last
+// group has a spare one below it.
+using Sums = float[TOKEN_TILES][GROUPS + GROUPS % 2][2];
+
+// A lane's part of one chunk. What lies past the end of the row is zero.
+struct Chunk {
+  u32 data[GROUPS][4];
+  u32 scales[GROUPS];
+  uint4 x[TOKEN_TILES][LANE_K / 8];
+};
+
+INLINE u32 load_scales(const Cursor& from, int group) {
+  const u8* at = from.scales[group];
+  if (SCALES == Scaling::row || !from.within_row(0)) return 0;
+  if (SCALES == Scaling::block) return *(const u32*)at;
+  if (SCALES == Scaling::e8m0) return *at;
+  if (ALIGNED) return *(const u16*)at;
+  return at[0] | (from.within_row(16) ? at[1] << 8 : 0);
+}
+
+INLINE void load(Chunk& to, const Cursor& from) {
+  if (K % (4 * LANE_K) != 0) to = {};
+  UNROLL for (int group = 0; group < GROUPS; ++group) {
+    if (ALIGNED) {
+      if (from.within_row(0)) stream_16_bytes(to.data[group], from.data[group]);
+    } else {
+      if (from.within_row(0)) stream_8_bytes(to.data[group], from.data[group]);
+      if (from.within_row(LANE_K / 2)) stream_8_bytes(to.data[group] + 2, from.data[group] + 8);
+    }
+    to.scales[group] = load_scales(from, group);
+  }
+  UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+    if (!from.has_token[tile]) continue;
+    UNROLL for (int i = 0; i < LANE_K / 8; ++i) {
+      if (from.within_row(8 * i)) to.x[tile][i] = ((const uint4*)from.x[tile])[i];
+    }
+  }
+}
+
+// The scaled weights in word `index` of a lane's four. FP8 comes out in order. FP4 is cheapest as
+// the pairs (0, 4), (1, 5), (2, 6), (3, 7), whose codes are 16 bits apart already.
+template <bool LARGE_SCALES>
+INLINE void decode(u32 (&pairs)[WORD_PAIRS], u32 word, u32 scales, int index) {
+  if constexpr (BITS == 4) {
+    UNROLL for (int i = 0; i < WORD_PAIRS; i += 2) {
+      pairs[i] = move_e2m1<0>(word >> 4 * i & 0x000F000F);
+      pairs[i + 1] = move_e2m1<4>(word >> 4 * i & 0x00F000F0);
+    }
+  } else {
+    UNROLL for (int i = 0; i < WORD_PAIRS; ++i) pairs[i] = move_e4m3(word, i);
+  }
+  UNROLL for (u32& pair : pairs) {
+    if (SCALES == Scaling::e4m3) {
+      pair = multiply_pairs<MMA_HALF>(pair, broadcast(e4m3_multipliers(scales, false), index / 2));
+    } else if (SCALES == Scaling::e8m0) {
+      const u32 byte = LARGE_SCALES ? min(scales, LARGEST_E8M0) : scales;
+      pair = multiply_pairs<false>(pair, e8m0_multiplier(byte));
+      if (LARGE_SCALES) pair = multiply_pairs<false>(pair, e8m0_excess(scales));
+    } else if (!MMA_HALF) {
+      pair = multiply_pairs<false>(pair, pair_of_powers(DEFICIT));
+    }
+  }
+}
+
+// fp16 activations that meet bf16 weights are split in two bf16 terms: 8 bits and the other 3.
+constexpr int X_TERMS = HALF && !MMA_HALF ? 2 : 1;
+
+// The activations that match `decode`'s pairs.
+INLINE void arrange(u32 (&terms)[X_TERMS][WORD_PAIRS], const uint4* x, int index) {
+  const u32* in_order = (const u32*)x + index * WORD_PAIRS;
+  UNROLL for (int i = 0; i < WORD_PAIRS; ++i) {
+    u32 pair = in_order[i];
+    if (BITS == 4) pair = permute(in_order[i / 2], in_order[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+    UNROLL for (int term = 0; term < X_TERMS; ++term) terms[term][i] = pair;
+    if (X_TERMS == 1) continue;
+    float low = widen<true>(pair), high = widen<true>(pair >> 16);
+    UNROLL for (int term = 0; term < X_TERMS; ++term) {
+      terms[term][i] = permute(__float_as_uint(low), __float_as_uint(high), 0x7632);  // truncates
+      low -= widen<false>(terms[term][i]);
+      high -= widen<false>(terms[term][i] >> 16);
+    }
+  }
+}
+
+template <bool LARGE_SCALES>
+INLINE void multiply(Sums& sums, const Chunk& chunk) {
+  UNROLL for (int word = 0; word < 4; ++word) {
+    u32 x[TOKEN_TILES][X_TERMS][WORD_PAIRS];
+    UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) arrange(x[tile], chunk.x[tile], word);
+    UNROLL for (int group = 0; group < GROUPS; group += 2) {
+      u32 a[2][WORD_PAIRS] = {};
+      UNROLL for (int i = 0; i < 2 && group + i < GROUPS; ++i) {
+        decode<LARGE_SCALES>(a[i], chunk.data[group + i][word], chunk.scales[group + i], word);
+      }
+      UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+        UNROLL for (auto& b : x[tile]) {
+          UNROLL for (int i = 0; i < WORD_PAIRS; i += 2) {
+            mma<MMA_HALF>(sums[tile][group], sums[tile][group + 1], a[0][i], a[1][i], a[0][i + 1],
+                          a[1][i + 1], b[i], b[i + 1]);
+          }
+        }
+      }
+    }
+  }
+}
+
+INLINE void consume(Sums& sums, const Chunk& chunk) {
+  if (SCALES == Scaling::block) {
+    Sums unscaled = {};
+    multiply<false>(unscaled, chunk);
+    UNROLL for (int group = 0; group < GROUPS; ++group) {
+      // Lane t = 0 is within the row even where the last chunk is partial.
+      const float scale = __uint_as_float(__shfl_sync(~0u, chunk.scales[group], 0, 4));
+      UNROLL for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
+        sums[i / 2][group][i % 2] += scale * unscaled[i / 2][group][i % 2];
+      }
+    }
+    return;
+  }
+  u32 largest = 0;
+  UNROLL for (u32 scale : chunk.scales) largest = max(largest, scale);
+  if (SCALES == Scaling::e8m0 && __any_sync(~0u, largest > LARGEST_E8M0)) {
+    multiply<true>(sums, chunk);
+  } else {
+    multiply<false>(sums, chunk);
+  }
+}
+
+// Adds chunks first, first + STEP, ... to `sums`.
+template <int STEP>
+INLINE void accumulate(Sums& sums, Cursor cursor, int first) {
+  Chunk ring[DEPTH] = {};
+  const auto refill = [&](Chunk& slot, int chunk) {
+    if (chunk < CHUNKS) load(slot, cursor);
+    cursor.advance(4 * LANE_K * STEP);
+  };
+  cursor.advance((4 * first + threadIdx.x % 4) * LANE_K);
+  UNROLL for (int i = 0; i < DEPTH; ++i) refill(ring[i], first + i * STEP);
+  NO_UNROLL for (int chunk = first; chunk < CHUNKS;) {
+    UNROLL for (int i = 0; i < DEPTH; ++i, chunk += STEP) {
+      if (i == 0 || chunk < CHUNKS) consume(sums, ring[i]);
+      refill(ring[i], chunk + DEPTH * STEP);
+    }
+  }
+}
+
+// Starts a row on its way from memory, in one request, long before its loads are issued.
+INLINE void prefetch_row(const Weight& w, int expert, int row) {
+  constexpr int BYTES = PREFETCH_BYTES < ROW_BYTES ? PREFETCH_BYTES : ROW_BYTES;
+  if (BYTES == 0 || row >= N || threadIdx.x % 32 != 0) return;
+  prefetch_into_l2(w.data.at(expert, row), BYTES);
+  if (TILED) {  // 128 rows share their tiles, so each fetches 1/128 of them
+    constexpr int SHARE = ceil_div(ceil_div(BLOCKS, 4), 4) * 16, ALL = ceil_div(BLOCKS, 4) * 512;
+    const int start = row % 128 * SHARE;
+    prefetch_into_l2(w.scale.at(expert, row / 128) + start, min(SHARE, ALL - start));
+  } else if (SCALES == Scaling::e4m3 || SCALES == Scaling::e8m0) {
+    prefetch_into_l2(w.scales(expert, row), BYTES * 8 / BITS / BLOCK_K);
+  }
+}

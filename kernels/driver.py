@@ -1,0 +1,132 @@
+"""Loads and launches the CUDA kernels, on torch's current stream."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels import nvrtc
+from fp4pass.kernels.errors import Error
+
+
+@functools.cache
+def _api() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def _call(name: str, *args: Any) -> Any:
+    status, *results = getattr(_api(), name)(*args)
+    if status:
+        raise Error(f"{name} failed with {status.name}")
+    return results[0] if results else None
+
+
+@functools.cache
+def _context(index: int) -> Any:
+    """The device's primary context, which torch uses too."""
+    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
+
+
+@contextlib.contextmanager
+def _current(index: int) -> Iterator[None]:
+    """The calling thread may have another device current, or none yet."""
+    _call("cuCtxPushCurrent", _context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent")
+
+
+def tensor_map(tensor: Tensor, box: tuple[int, ...]) -> tuple[int, ...]:
+    """The 16 fields with which the copy engine moves boxes of a tensor of 1- or 2-byte elements.
+
+    A row of the box must be 64 or 128 bytes, and is swizzled over that width. What a box covers
+    outside the tensor arrives as zeros.
+    """
+    layout = (tuple(tensor.shape), tensor.stride(), tensor.itemsize)
+    return _encode_map(tensor.device.index, tensor.data_ptr(), *layout, box)
+
+
+@functools.lru_cache(maxsize=4096)
+def _encode_map(
+    index: int,
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    itemsize: int,
+    box: tuple[int, ...],
+) -> tuple[int, ...]:
+    api = _api()
+    with _current(index):
+        encoded = _call(
+            "cuTensorMapEncodeTiled",
+            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}"),
+            len(shape),
+            address,
+            [api.cuuint64_t(size) for size in reversed(shape)],
+            [api.cuuint64_t(stride * itemsize) for stride in reversed(strides[:-1])],
+            [api.cuuint32_t(size) for size in reversed(box)],
+            [api.cuuint32_t(1)] * len(shape),
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * itemsize}B"),
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return tuple(array("Q", ctypes.string_at(encoded.getPtr(), 128)))
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """The function `name` in cuda/`name`.cu, which takes one struct of 8-byte fields."""
+
+    name: str
+    macros: nvrtc.Macros
+    binary: str
+    threads: int
+    shared_memory: int = 0  # dynamic, in bytes
+    _functions: dict[int, Any] = field(default_factory=dict, repr=False)
+    _lock: Any = field(default_factory=threading.Lock, repr=False)
+
+    def build(self) -> bytes:
+        return nvrtc.build(f"{self.name}.cu", self.macros, self.binary)
+
+    def launch(self, device: torch.device, blocks: int, fields: Sequence[int]) -> None:
+        config = _api().CUlaunchConfig()
+        config.gridDimX, config.blockDimX = blocks, self.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes = self.shared_memory
+        config.hStream = torch.cuda.current_stream(device).cuda_stream
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        struct = array("Q", fields)
+        parameters = ctypes.c_void_p(struct.buffer_info()[0])
+        with _current(device.index):
+            function = self._functions.get(device.index) or self._load(device.index)
+            _call("cuLaunchKernelEx", config, function, ctypes.addressof(parameters), 0)
+
+    @functools.cached_property
+    def _attributes(self) -> list[Any]:
+        if not self.macros["PDL"]:
+            return []
+        early = _api().CUlaunchAttribute()
+        early.id = _api().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        return [early]
+
+    def _load(self, index: int) -> Any:
+        with self._lock:
+            if index not in self._functions:
+                module = _call("cuModuleLoadData", self.build())
+                function = _call("cuModuleGetFunction", module, self.name.encode())
+                limit = _api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _call("cuFuncSetAttribute", function, limit, self.shared_memory)
+                self._functions[index] = function
+            return self._functions[index]

@@ -1,0 +1,145 @@
+"""Launches cuda/pipeline.cu: FP4 weights and many tokens, on Hopper."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels.arguments import Shape, aligned, prepare, weight_fields, with_aligned_rows
+from fp4pass.kernels.chip import Chip, multiprocessors
+from fp4pass.kernels.driver import Kernel, tensor_map
+from fp4pass.kernels.operands import Experts, Format, Projection
+
+STEP = 128
+
+
+def fits(format: Format, dtype: torch.dtype, n: int, k: int, chip: Chip) -> bool:
+    """The copy engine needs rows of whole 16-byte units, and outputs are stored in pairs."""
+    in_range = dtype == torch.bfloat16 or not format.is_mx
+    return chip.has("wgmma") and format.bits == 4 and in_range and k % 32 == 0 and n % 2 == 0
+
+
+class Tile(NamedTuple):
+    tokens: int
+    consumers: int  # warpgroups that multiply
+    row_tiles: int  # of 64 rows, for each of them
+    resident: int = 1  # blocks that must fit a multiprocessor together
+
+    @property
+    def rows(self) -> int:
+        """Gate's and up's together."""
+        return 64 * self.consumers * self.row_tiles
+
+
+class Split(NamedTuple):
+    blocks: int
+    streamed: int  # the tiles that are cut along K; see cuda/schedule.cuh
+
+
+def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, int | str]:
+    kind, sums = "f16" if dtype == torch.float16 else "bf16", tokens // 2
+    d, a = (", ".join(f"%{i}" for i in r) for r in (range(sums), range(sums, sums + 4)))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind}"
+    return {
+        # The last four: add to the sums, negate neither operand, and do not transpose B.
+        "WGMMA_TEXT": f'"{instruction} {{{d}}}, {{{a}}}, %{sums + 4}, 1, 1, 1, 0;"',
+        "WGMMA_SUMS": ", ".join(f'"+f"(sums[{i}])' for i in range(sums)),
+    }
+
+
+@functools.cache
+def pipeline_kernel(
+    shape: Shape, tile: Tile, gated: bool, grouped: bool, scale_unit: int, chip: Chip
+) -> Kernel:
+    stage_bytes = 2 * tile.tokens * STEP + tile.rows * (STEP // 2 + 16) + 16
+    stages = min(8, (chip.shared_memory // tile.resident - 1024) // stage_bytes)
+    macros = {
+        **shape.macros(chip),
+        **{name.upper(): value for name, value in tile._asdict().items()},
+        **_wgmma_macros(tile.tokens, shape.dtype),
+        "STAGES": stages,
+        "SHARED_BYTES": stages * stage_bytes,
+        "GATED": int(gated),
+        "GROUPED": int(grouped),
+        "SCALE_UNIT": f"u{8 * scale_unit}",
+    }
+    threads = 128 * (tile.consumers + 1)
+    return Kernel("pipeline", macros, f"{chip.binary}a", threads, stages * stage_bytes)
+
+
+def _scale_unit(weight: Projection) -> int:
+    """The most bytes of a step's scales that one load can take."""
+    if weight.tiled:
+        return 4
+    units = (8, 4, 2, 1)[1 if weight.format.is_mx else 0 :]
+    return next(u for u in units if weight.scale.shape[-1] % u == 0 and aligned(weight.scale, u))
+
+
+def dense_tile(tokens: int, n: int, k: int, sms: int) -> Tile:
+    return Tile(min(256, max(16, 1 << (tokens - 1).bit_length())), 2, 1)
+
+
+def grouped_tile(tokens: int, n: int, k: int) -> Tile:
+    return Tile(tokens, 2, 1)
+
+
+def split(tiles: int, steps: int, slots: int) -> Split:
+    if tiles < slots:
+        return Split(min(slots, tiles * min(8, max(1, steps // 4))), tiles)
+    return Split(slots, tiles % slots and tiles % slots + slots)
+
+
+def _launch(
+    x: Tensor,
+    matrices: Sequence[Projection],
+    activation: str,
+    groups: Tensor | None,
+    tile: Tile,
+    chip: Chip,
+) -> Tensor:
+    x, matrices = with_aligned_rows(x, 16), [prepare(w, x.dtype, 16) for w in matrices]
+    first, tokens, rows = matrices[0], x.shape[0], tile.rows // len(matrices)
+    shape = Shape(first.format, first.n, first.k, x.dtype, first.tiled, activation)
+    unit = min(map(_scale_unit, matrices))
+    kernel = pipeline_kernel(shape, tile, len(matrices) == 2, groups is not None, unit, chip)
+
+    tiles = -(-first.n // rows) * (-(-tokens // tile.tokens) if groups is None else len(groups))
+    slots = multiprocessors(x.device) * tile.resident
+    if groups is None:
+        blocks, streamed = split(tiles, -(-first.k // STEP), slots)
+    else:
+        blocks, streamed = min(tiles, slots), 0
+    flag_bytes = blocks * 4 * tile.consumers * 8
+    part_bytes = blocks * tile.rows * tile.tokens * 4
+    scratch = x.new_empty(flag_bytes + part_bytes if streamed else 0, dtype=torch.uint8)
+    out = x.new_empty((tokens, first.n))
+
+    fields = list(tensor_map(x[None], (1, tile.tokens, 64)))
+    for weight in matrices:
+        stack = weight.data if groups is not None else weight.data[None]
+        fields += tensor_map(stack, (1, rows, STEP // 2))
+    for weight in matrices:
+        fields += weight_fields(weight)
+    fields += (tokens, tiles, streamed, 0 if groups is None else groups.data_ptr())
+    fields += (scratch.data_ptr(), scratch.data_ptr() + flag_bytes, out.data_ptr())
+    kernel.launch(x.device, blocks, fields + [0] * (-len(fields) % 8))  # padded to 64 bytes
+    return out
+
+
+def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
+    tile = dense_tile(x.shape[0], weight.n, weight.k, multiprocessors(x.device))
+    return _launch(x, [weight], "none", None, tile, chip)
+
+
+def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:
+    from fp4pass.kernels.triton import grouped
+
+    tokens = grouped.tile_tokens(ids.numel(), block.num_experts, most=128)
+
+    def matmul(x: Tensor, matrices: Sequence[Projection], activation: str, tiles: Tensor) -> Tensor:
+        tile = grouped_tile(tokens, matrices[0].n * len(matrices), matrices[0].k)
+        return _launch(x, matrices, activation, tiles, tile, chip)
+
+    return grouped.experts(matmul, tokens, hidden, ids, weights, block)

@@ -1,0 +1,1 @@
+"""The Triton kernels. Importing one of these modules imports Triton."""

@@ -1,0 +1,148 @@
+"""Experts for many tokens, around any matrix kernel that can follow a table of tiles.
+
+The (token, slot) pairs are sorted by expert and their inputs gathered in that order. Each tile of
+the table is then up to `height` consecutive rows of one expert. Nothing is read on the host,
+and nothing is added atomically, so CUDA graphs capture it and results repeat bit for bit.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp4pass.kernels.operands import Experts, Projection
+
+# (rows, [up] or [up, gate], activation, tiles) -> rows. `tiles` is int32 [tiles, 3]: expert, first
+# row and number of rows. Unused tiles come last, and have no rows.
+Matmul = Callable[[Tensor, Sequence[Projection], str, Tensor], Tensor]
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _sort(
+    ids: tl.tensor,
+    order: tl.tensor,
+    positions: tl.tensor,
+    starts: tl.tensor,
+    pairs: tl.tensor,
+    STEP: tl.constexpr,
+) -> None:
+    """Program e lists expert e's pairs from starts[e] on; positions[order[i]] = i."""
+    expert = tl.program_id(0)
+    before, first = tl.zeros((STEP,), tl.int32), 0
+    while first < pairs:  # the interpreter of Triton 3.6 cannot take a range up to an argument
+        pair = first + tl.arange(0, STEP)
+        id = tl.load(ids + pair, mask=pair < pairs, other=-1)
+        before += ((id >= 0) & (id < expert)).to(tl.int32)
+        first += STEP
+    end, first = tl.sum(before), 0
+    tl.store(starts + expert, end, mask=expert == 0)
+    while first < pairs:
+        pair = first + tl.arange(0, STEP)
+        mine = tl.load(ids + pair, mask=pair < pairs, other=-1) == expert
+        position = end + tl.cumsum(mine.to(tl.int32)) - 1
+        tl.store(order + position, pair, mask=mine)
+        tl.store(positions + pair, position, mask=mine)
+        end += tl.sum(mine.to(tl.int32))
+        first += STEP
+    tl.store(starts + expert + 1, end)
+
+
+@triton.jit
+def _gather(
+    hidden: tl.tensor,
+    rows: tl.tensor,
+    tiles: tl.tensor,
+    order: tl.tensor,
+    starts: tl.tensor,
+    hidden_stride: tl.tensor,
+    K: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Program (i, j) works out tile i, and copies the j-th stretch of its rows."""
+    tile = tl.program_id(0)
+    experts = tl.arange(0, PADDED_EXPERTS)
+    firsts = tl.load(starts + experts, mask=experts < EXPERTS, other=0)
+    counts = tl.load(starts + experts + 1, mask=experts < EXPERTS, other=0) - firsts
+    spans = tl.cdiv(counts, TOKENS)
+    within = tile - (tl.cumsum(spans) - spans)  # this tile's place among each expert's
+    owner = (within >= 0) & (within < spans)
+    first = tl.sum(tl.where(owner, firsts + within * TOKENS, 0))
+    count = tl.sum(tl.where(owner, tl.minimum(counts - within * TOKENS, TOKENS), 0))
+    if tl.program_id(1) == 0:
+        tl.store(tiles + 3 * tile, tl.sum(tl.where(owner, experts, 0)))
+        tl.store(tiles + 3 * tile + 1, first)
+        tl.store(tiles + 3 * tile + 2, count)
+
+    row = first + tl.arange(0, TOKENS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    token = tl.load(order + row, mask=row < first + count, other=0) // TOP_K
+    mask = (row < first + count)[:, None] & (column < K)
+    values = tl.load(hidden + token.to(tl.int64)[:, None] * hidden_stride + column, mask=mask)
+    tl.store(rows + row.to(tl.int64)[:, None] * K + column, values, mask=mask)
+
+
+@triton.jit
+def _combine(
+    rows: tl.tensor,
+    out: tl.tensor,
+    ids: tl.tensor,
+    weights: tl.tensor,
+    positions: tl.tensor,
+    N: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out[t] = sum over slots j of weights[t, j] * rows[positions[t, j]]."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for slot in tl.static_range(TOP_K):
+        pair = token * TOP_K + slot
+        id = tl.load(ids + pair)
+        routed = (id >= 0) & (id < EXPERTS)
+        row = tl.load(positions + pair, mask=routed, other=0).to(tl.int64)
+        weight = tl.load(weights + pair, mask=routed, other=0.0).to(tl.float32)
+        values = tl.load(rows + row * N + column, mask=routed & (column < N), other=0.0)
+        total += weight * values.to(tl.float32)
+    tl.store(out + token * N + column, total, mask=column < N)
+
+
+def tile_tokens(pairs: int, experts: int, most: int) -> int:
+    """Room for a quarter more than the mean, so that most experts fit one tile."""
+    return int(min(max(16, triton.next_power_of_2(5 * pairs // (4 * experts))), most))
+
+
+def experts(
+    matmul: Matmul, height: int, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts
+) -> Tensor:
+    hidden = hidden if hidden.stride(1) == 1 else hidden.contiguous()
+    ids, weights = ids.contiguous(), weights.contiguous()
+    (tokens, top_k), pairs, count, k = ids.shape, ids.numel(), block.num_experts, hidden.shape[1]
+    most_tiles = min(pairs, pairs // height + count)
+    order, positions, starts, tiles = (
+        ids.new_empty(shape, dtype=torch.int32)
+        for shape in ((pairs,), (pairs,), (count + 1,), (most_tiles, 3))
+    )
+    rows, out = hidden.new_empty((pairs, k)), hidden.new_empty((tokens, block.down.n))
+    with torch.cuda.device_of(hidden):
+        _sort[(count,)](ids, order, positions, starts, pairs, STEP=512 if pairs <= 2048 else 4096)
+        columns = 8192 // height
+        _gather[(most_tiles, triton.cdiv(k, columns))](
+            *(hidden, rows, tiles, order, starts, hidden.stride(0)),
+            *(k, top_k, count, triton.next_power_of_2(count), height, columns),
+        )
+        if block.up is not None:
+            matrices = [w for w in (block.up, block.gate) if w is not None]
+            rows = matmul(rows, matrices, block.activation, tiles)
+        rows = matmul(rows, [block.down], "none", tiles)
+        _combine[(tokens, triton.cdiv(block.down.n, 1024))](
+            rows, out, ids, weights, positions, block.down.n, top_k, count, COLUMNS=1024
+        )
+    return out

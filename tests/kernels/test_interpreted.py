@@ -1,0 +1,15 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("file", ["test_linear.py", "test_experts.py"])
+def test_the_kernel_tests_pass_in_tritons_interpreter(file):
+    """The interpreter must be chosen before Triton is imported, so it gets a process of its own."""
+    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name(file))]
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-5000:]

@@ -1,0 +1,128 @@
+import pytest
+import torch
+from helpers import projection, random_weight, relative_error
+from under_test import each_kernel, halves, to_device
+
+from fp4pass import QuantWeight
+from fp4pass.kernels import reference
+from fp4pass.kernels.tiling import tile_scales
+from fp4pass.lowering.formats import FORMATS
+
+pytestmark = each_kernel
+E4M3 = torch.float8_e4m3fn
+
+
+def check(kernel, x, weight):
+    expected = reference.linear(x.to(kernel.dtype).float(), to_device(weight, "cpu"))
+    assert relative_error(kernel.linear(x, weight), expected) < kernel.rounding
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_matches_the_reference(kernel, format):
+    """576 ends in half a chunk, and 200 in part of a tile and of an FP8 block."""
+    weight = projection(random_weight(format, 200, 576), halves(200))
+    for tokens in (1, 13, 150):
+        check(kernel, torch.randn(tokens, 576), weight)
+
+
+@pytest.mark.parametrize(
+    ("format", "n", "k"),
+    [
+        ("nvfp4", 1, 16),
+        ("nvfp4", 77, 464),
+        ("nvfp4", 6, 96),
+        ("mxfp4", 34, 2880),
+        ("mxfp4", 130, 96),
+        ("fp8_block", 576, 136),
+        ("fp8_channel", 5, 77),
+    ],
+)
+def test_odd_shapes(kernel, format, n, k):
+    check(kernel, torch.randn(35, k), projection(random_weight(format, n, k)))
+
+
+@pytest.mark.parametrize(("tokens", "n", "k"), [(3, 256, 8192), (40, 256, 8192), (1100, 7000, 384)])
+def test_large_shapes_repeat_bit_for_bit(kernel, tokens, n, k):
+    """Long enough for rings to wrap and blocks to share a tile, and wide enough for several waves."""
+    if kernel.device == "cpu" and tokens > 100:
+        pytest.skip("too slow without a GPU")
+    x, weight = torch.randn(tokens, k), projection(random_weight("nvfp4", n, k))
+    check(kernel, x, weight)
+    assert torch.equal(kernel.linear(x, weight), kernel.linear(x, weight))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+def test_tiled_scales(kernel, format):
+    weight = projection(random_weight(format, 200, 1120))
+    check(kernel, torch.randn(5, 1120), weight._replace(scale=tile_scales(weight.scale)))
+
+
+def test_global_scale_for_each_row(kernel):
+    weight = random_weight("nvfp4", 200, 576, global_scale=torch.rand(200) / 100)
+    check(kernel, torch.randn(13, 576), projection(weight))
+
+
+def test_views(kernel):
+    """Every other row of a weight, and inputs that are transposed or start at an odd address."""
+    whole = projection(random_weight("nvfp4", 400, 576, device=kernel.device))
+    weight = whole._replace(data=whole.data[1::2], scale=whole.scale[1::2])
+    pool = torch.randn(600, 600).to(kernel.device, kernel.dtype)
+    for x in (pool[:13, :576], pool[:13, 1:577], pool.T[:13, :576], pool[:1, :576].expand(13, -1)):
+        expected = reference.linear(x.float().cpu(), to_device(weight, "cpu"))
+        assert relative_error(kernel.linear(x, weight), expected) < kernel.rounding
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8_channel"])
+def test_every_code_times_every_scale_is_exact(kernel, format):
+    """Row r has scale r, and the identity reads its weights back."""
+    spec, codes = FORMATS[format], torch.arange(256, dtype=torch.uint8)
+    finite = torch.where(codes & 0x7F == 0x7F, 0, codes)
+    data = (codes if spec.bits == 4 else finite.view(E4M3)).repeat(256, 1)
+    k, undo = 256 * spec.per_byte, None
+    if format == "nvfp4":
+        scale = finite.view(E4M3)[:, None].repeat(1, k // 16)
+    elif spec.is_mx:  # all whose products are normal float32, brought back into fp16's range
+        exponents = codes.clamp(10, 245)
+        scale, undo = exponents[:, None].repeat(1, k // 32), torch.exp2(127.0 - exponents)
+    else:
+        scale = torch.exp2(codes % 8 - 4.0)
+    weight = QuantWeight(data, scale, format, undo)
+    assert torch.equal(
+        kernel.linear(torch.eye(k), projection(weight)).float(), weight.dequantize().T
+    )
+
+
+def test_the_smallest_and_largest_block_scales_together(kernel):
+    """Marlin's repacking flushes the first to zero (vLLM PR 34577)."""
+    scale = torch.tensor([2.0**-9, 448, 0]).repeat_interleave(64)[:, None].repeat(1, 8).to(E4M3)
+    weight = QuantWeight(torch.full((192, 64), 0x22, dtype=torch.uint8), scale, "nvfp4")
+    out = kernel.linear(torch.ones(1, 128), projection(weight))
+    assert out.view(3, 64).tolist() == [[0.25] * 64, [57344] * 64, [0] * 64]
+
+
+def test_the_global_scale_is_applied_before_narrowing(kernel):
+    """The unscaled sum, 2,752,512, overflows fp16 (vLLM PR 37135)."""
+    data, scale = torch.full((128, 512), 0x77, dtype=torch.uint8), torch.full((128, 64), 448.0)
+    weight = QuantWeight(data, scale.to(E4M3), "nvfp4", 2.0**-12)
+    assert (kernel.linear(torch.ones(1, 1024), projection(weight)) == 672).all()
+
+
+def test_block_scales_are_not_rounded_to_powers_of_two(kernel):
+    """transformers issue 47030."""
+    weight = QuantWeight(torch.ones(128, 128).to(E4M3), torch.tensor([[0.75]]), "fp8_block")
+    assert (kernel.linear(torch.ones(1, 128), projection(weight)) == 96).all()
+
+
+def test_the_low_nibble_comes_first(kernel):
+    data, scale = torch.full((192, 64), 0x21, dtype=torch.uint8), torch.ones(192, 8).to(E4M3)
+    out = kernel.linear(torch.eye(128)[:2], projection(QuantWeight(data, scale, "nvfp4")))
+    assert out[:, 0].tolist() == [0.5, 1]
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_padding_rows_do_not_leak(kernel, poison):
+    """FlashInfer issue 3057. With K=576, the last chunk reaches into the next row."""
+    weight, x = projection(random_weight("nvfp4", 200, 576)), torch.randn(13, 576)
+    clean = kernel.linear(x, weight)
+    x[5:] = poison
+    assert torch.equal(kernel.linear(x, weight)[:5], clean[:5])

@@ -1,0 +1,84 @@
+"""The weight-only kernels, behind one interface, so that every case runs on each of them."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from fp4pass.kernels import hopper, reference, stream
+from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.kernels.triton import weight_only
+from fp4pass.lowering.targets import ARCHS, arch_of
+
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class Reference:
+    @staticmethod
+    def linear(x, weight, chip):
+        return reference.linear(x, weight)
+
+    @staticmethod
+    def experts(hidden, ids, weights, block, chip):
+        return reference.experts(hidden, ids, weights, block)
+
+
+def to_device(value, device):
+    if isinstance(value, Projection | Experts):
+        return type(value)(*(to_device(field, device) for field in value))
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
+@dataclass
+class Kernel:
+    module: object
+    device: str
+    dtype: torch.dtype
+
+    @property
+    def chip(self):
+        return ARCHS["sm80"] if self.device == "cpu" else arch_of(torch.device(self.device))
+
+    @property
+    def rounding(self):
+        """A bound on the relative error of rounding once to the dtype: half its epsilon."""
+        return torch.finfo(self.dtype).eps / 2
+
+    def skip_unless_it_takes(self, *weights):
+        for w in filter(None, weights):
+            if self.module is hopper and not hopper.fits(w.format, self.dtype, w.n, w.k, self.chip):
+                pytest.skip("not a case for the Hopper pipeline")
+            if self.module is stream and (w.k % 8 or not self.chip.has("bf16")):
+                pytest.skip("not a case for the streaming kernel")
+        if self.dtype == torch.bfloat16 and not self.chip.has("bf16"):
+            pytest.skip("this GPU has no bf16")
+
+    def linear(self, x, weight):
+        self.skip_unless_it_takes(weight)
+        args = (to_device(arg, self.device) for arg in (x.to(self.dtype), weight))
+        return self.module.linear(*args, self.chip).cpu()
+
+    def experts(self, hidden, ids, weights, block):
+        self.skip_unless_it_takes(*block[:3])
+        args = (to_device(arg, self.device) for arg in (hidden.to(self.dtype), ids, weights, block))
+        return self.module.experts(*args, self.chip).cpu()
+
+
+def _params():
+    if INTERPRETING:  # its bf16 arithmetic is wrong
+        return [pytest.param(Kernel(weight_only, "cpu", torch.float16), id="interpreted")]
+    gpu = [
+        pytest.param(Kernel(module, "cuda", dtype), id=f"{name}-{short}", marks=pytest.mark.gpu)
+        for name, module in (("stream", stream), ("hopper", hopper), ("triton", weight_only))
+        for short, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16))
+    ]
+    return [pytest.param(Kernel(Reference, "cpu", torch.float16), id="reference"), *gpu]
+
+
+each_kernel = pytest.mark.parametrize("kernel", _params())
+
+
+def halves(*shape):
+    """Random values that bf16 and fp16 both hold exactly."""
+    return torch.randn(shape).bfloat16().half().float()
