@@ -24,13 +24,12 @@ def fits(format: Format, dtype: torch.dtype, n: int, k: int, chip: Chip) -> bool
 class Tile(NamedTuple):
     tokens: int
     consumers: int  # warpgroups that multiply
-    row_tiles: int  # of 64 rows, for each of them
     resident: int = 1  # blocks that must fit a multiprocessor together
 
     @property
     def rows(self) -> int:
         """Gate's and up's together."""
-        return 64 * self.consumers * self.row_tiles
+        return 64 * self.consumers
 
 
 class Split(NamedTuple):
@@ -78,17 +77,29 @@ def _scale_unit(weight: Projection) -> int:
 
 
 def dense_tile(tokens: int, n: int, k: int, sms: int) -> Tile:
-    return Tile(min(256, max(16, 1 << (tokens - 1).bit_length())), 2, 1)
+    """Decoding costs the same for any height of tile, so tiles are as tall as the tokens allow."""
+    if tokens <= 64:
+        return Tile(max(16, 1 << (tokens - 1).bit_length()), 1, resident=2)
+    # With little work for each multiprocessor, adding up tall tiles' parts costs more than that.
+    steps = -(-tokens // 256) * -(-n // 128) * -(-k // STEP)
+    token_tiles = -(-tokens // (256 if steps >= 16 * sms else 128))
+    return Tile(-(-tokens // (64 * token_tiles)) * 64, 2)
 
 
-def grouped_tile(tokens: int, n: int, k: int) -> Tile:
-    return Tile(tokens, 2, 1)
+def grouped_tile(tokens: int) -> Tile:
+    return Tile(tokens, 2, resident=2 if tokens <= 32 else 1)
 
 
 def split(tiles: int, steps: int, slots: int) -> Split:
-    if tiles < slots:
-        return Split(min(slots, tiles * min(8, max(1, steps // 4))), tiles)
-    return Split(slots, tiles % slots and tiles % slots + slots)
+    """How `slots` blocks share out the tiles. A cut tile costs a round trip through L2."""
+    if tiles >= slots:
+        nearly_whole_waves = tiles >= 0.95 * slots * -(-tiles // slots)
+        # With a full wave more to cut, no tile falls into more than two parts.
+        return Split(slots, 0 if nearly_whole_waves else slots + tiles % slots)
+    most = tiles * min(8, max(1, steps // 4))
+    even = min(most, slots // tiles * tiles)  # no block has parts of two tiles
+    blocks = even if even >= 0.9 * min(slots, most) else min(slots, most)
+    return Split(blocks, 0 if blocks == tiles else tiles)
 
 
 def _launch(
@@ -139,7 +150,6 @@ def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: 
     tokens = grouped.tile_tokens(ids.numel(), block.num_experts, most=128)
 
     def matmul(x: Tensor, matrices: Sequence[Projection], activation: str, tiles: Tensor) -> Tensor:
-        tile = grouped_tile(tokens, matrices[0].n * len(matrices), matrices[0].k)
-        return _launch(x, matrices, activation, tiles, tile, chip)
+        return _launch(x, matrices, activation, tiles, grouped_tile(tokens), chip)
 
     return grouped.experts(matmul, tokens, hidden, ids, weights, block)

@@ -11,13 +11,14 @@ from fp4pass.kernels.chip import Chip, multiprocessors
 from fp4pass.kernels.driver import Kernel
 from fp4pass.kernels.operands import NVFP4, Experts, Projection
 
+_MOST_GROUPS = 6
+
 
 class Tile(NamedTuple):
     groups: int  # of 8 rows, counting gate's and up's
     warps: int
     depth: int  # chunks that a warp has in flight
-    prefetch_bytes: int  # of each row
-    resident: int = 1  # blocks that must fit a multiprocessor together
+    resident: int  # blocks that must fit a multiprocessor together
     splits: int = 1  # in `combine`, the warps that share one slot
 
 
@@ -43,12 +44,45 @@ def _macros(
     }
 
 
-def project_tile(shape: Shape, matrices: int, copies: int, token_tiles: int, sms: int) -> Tile:
-    return Tile(2, 8, 2, 2048, 2)
+def choose_tile(total_groups: int, matrices: int, tokens: int, chunks: int, sms: int) -> Tile:
+    """Every multiprocessor gets 16 warps and, as nearly as can be, the same number of rows.
+
+    A block reads all of x, so with more tokens fewer and taller blocks win.
+    """
+    share = -(-total_groups // (sms * matrices))  # for each multiprocessor, of each matrix
+    tallest = _MOST_GROUPS // matrices
+    if share <= tallest and (tokens > 4 or share % 2 or share == 2):
+        groups, warps, resident = share * matrices, 16, 1
+    elif share <= 2 * tallest:
+        groups, warps, resident = -(-share // 2) * matrices, 8, 2
+    elif matrices == 1:  # several waves: small blocks, so that one's end overlaps another's start
+        groups, warps, resident = _MOST_GROUPS, 4, 3
+    else:
+        groups, warps, resident = 4, 4, 4
+    room_for_two = tokens <= 8 and (groups <= 3 or warps == 4)  # in the registers
+    warps = min(warps, max(2, _next_power_of_2(chunks)))
+    return Tile(groups, warps, 2 if room_for_two and chunks > warps else 1, resident)
 
 
-def combine_tile(shape: Shape, top_k: int, sms: int) -> Tile:
-    return Tile(2, 8, 2, 2048, 2, 2)
+def project_tile(shape: Shape, matrices: int, tokens: int, pairs: int, sms: int) -> Tile:
+    return choose_tile(-(-shape.n // 8) * matrices * pairs, matrices, tokens, _chunks(shape), sms)
+
+
+def combine_tile(shape: Shape, top_k: int, tokens: int, sms: int) -> Tile:
+    chunks = _chunks(shape)
+    tile = choose_tile(-(-shape.n // 8) * tokens, 1, 1, chunks * top_k, sms)
+    groups, splits = min(tile.groups, 4), min(max(1, tile.warps // top_k), chunks)
+    warps = min(tile.warps, splits * top_k)
+    depth = 2 if chunks > splits and groups <= 3 else 1
+    return Tile(groups, warps, depth, tile.resident, splits)
+
+
+def _chunks(shape: Shape) -> int:
+    return -(-shape.k // (64 * shape.format.per_byte))
+
+
+def _next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()
 
 
 @functools.cache
@@ -56,26 +90,27 @@ def project_kernel(
     shape: Shape,
     is_aligned: bool,
     gated: bool,
-    token_tiles: int,
+    tokens: int,
     routing: Routing | None,
     chip: Chip,
     sms: int,
 ) -> tuple[Kernel, int]:
     """The kernel, and the blocks that it needs for one tile of tokens or one routed pair."""
     matrices = 2 if gated else 1
-    tile = project_tile(shape, matrices, routing.top_k if routing else 1, token_tiles, sms)
+    height, pairs = (1, tokens * routing.top_k) if routing else (tokens, 1)
+    tile = project_tile(shape, matrices, height, pairs, sms)
     macros = _macros(shape, tile, is_aligned, routing, chip)
-    macros.update(GATED=int(gated), ROUTED=int(routing is not None), TOKEN_TILES=token_tiles)
+    macros.update(GATED=int(gated), ROUTED=int(routing is not None), TOKEN_TILES=-(-height // 8))
     blocks = -(-shape.n * matrices // (8 * tile.groups))
     return Kernel("project", macros, chip.binary, 32 * tile.warps), blocks
 
 
 @functools.cache
 def combine_kernel(
-    shape: Shape, is_aligned: bool, routing: Routing, chip: Chip, sms: int
+    shape: Shape, is_aligned: bool, tokens: int, routing: Routing, chip: Chip, sms: int
 ) -> tuple[Kernel, int]:
     """The kernel, and the blocks that it needs for one token."""
-    tile = combine_tile(shape, routing.top_k, sms)
+    tile = combine_tile(shape, routing.top_k, tokens, sms)
     macros = {**_macros(shape, tile, is_aligned, routing, chip), "TOKEN_TILES": 1}
     blocks = -(-shape.n // (8 * tile.groups))
     return Kernel("combine", macros, chip.binary, 32 * tile.warps), blocks
@@ -87,18 +122,23 @@ def _is_aligned(weight: Projection) -> bool:
     return paired_scales and weight.data.shape[-1] % 16 == 0 and aligned(weight.data, 16)
 
 
+def _token_class(tokens: int) -> int:
+    """Experts are tuned for 1, 2 and 4 or more tokens, so that few kernels need building."""
+    return min(_next_power_of_2(tokens), 4)
+
+
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
     """[M, K] to [M, N]. Every 16 tokens read the weights again."""
     x, weight = with_aligned_rows(x, 16), prepare(weight, x.dtype, 8)
     tokens, device = x.shape[0], x.device
-    token_tiles = 1 if tokens <= 8 else 2
+    height = min(max(4, _next_power_of_2(tokens)), 16)
     shape = Shape(weight.format, weight.n, weight.k, x.dtype, weight.tiled)
     kernel, blocks = project_kernel(
-        shape, _is_aligned(weight), False, token_tiles, None, chip, multiprocessors(device)
+        shape, _is_aligned(weight), False, height, None, chip, multiprocessors(device)
     )
     out = x.new_empty((tokens, weight.n))
     fields = (x.data_ptr(), x.stride(0), out.data_ptr(), tokens, 0, *weight_fields(weight))
-    kernel.launch(device, blocks * -(-tokens // (8 * token_tiles)), fields)
+    kernel.launch(device, blocks * -(-tokens // height), fields)
     return out
 
 
@@ -114,7 +154,7 @@ def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: 
         x = _project(hidden, ids, block, routing, chip)
     shape = Shape(down.format, down.n, down.k, dtype, down.tiled)
     kernel, blocks = combine_kernel(
-        shape, _is_aligned(down), routing, chip, multiprocessors(device)
+        shape, _is_aligned(down), _token_class(tokens), routing, chip, multiprocessors(device)
     )
     out = hidden.new_empty((tokens, down.n))
     fields = (x.data_ptr(), *x.stride()[:2], out.data_ptr(), ids.data_ptr(), weights.data_ptr())
@@ -129,7 +169,7 @@ def _project(x: Tensor, ids: Tensor, block: Experts, routing: Routing, chip: Chi
     shape = Shape(up.format, up.n, up.k, x.dtype, up.tiled, block.activation)
     is_aligned, gated = all(map(_is_aligned, matrices)), block.gate is not None
     kernel, blocks = project_kernel(
-        shape, is_aligned, gated, 1, routing, chip, multiprocessors(x.device)
+        shape, is_aligned, gated, _token_class(len(x)), routing, chip, multiprocessors(x.device)
     )
     out = x.new_empty((*ids.shape, up.n))
     fields = [x.data_ptr(), x.stride(0), out.data_ptr(), x.shape[0], ids.data_ptr()]

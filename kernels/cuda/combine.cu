@@ -29,14 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) combine(const Ar
   const int first_row = blockIdx.x % ceil_div(N, ROWS) * ROWS;
   const i64 token = blockIdx.x / ceil_div(N, ROWS);
 
-  // An id read before the wait may be stale, which at worst wastes a prefetch.
   let_next_kernel_start();
-  NO_UNROLL for (int slot = warp / SPLITS; PDL && slot < TOP_K; slot += WARPS / SPLITS) {
-    const ID id = ((const volatile ID*)args.ids)[token * TOP_K + slot];
-    NO_UNROLL for (int row = warp % SPLITS; id >= 0 && id < EXPERTS && row < ROWS; row += SPLITS) {
-      prefetch_row(args.down, id, first_row + row);
-    }
-  }
   wait_for_inputs();
 
   float totals[GROUPS] = {};  // meaningful where t = 0

@@ -4,7 +4,7 @@
 // from registers: they are decoded on their way from shared memory and never stored expanded.
 // One warpgroup fills a ring of stages, each 128 columns deep, and the others multiply.
 //
-// Macros: TOKENS (in a tile), CONSUMERS (warpgroups), ROW_TILES (of 64 rows, for each of them),
+// Macros: TOKENS (in a tile), CONSUMERS (warpgroups, each with 64 rows of A),
 // STAGES, RESIDENT (blocks on a multiprocessor), GATED, GROUPED, SCALE_UNIT (the type in which
 // scales can be loaded), SHARED_BYTES.
 #include "schedule.cuh"
@@ -16,15 +16,13 @@ constexpr int STEP = 128, STEP_BYTES = STEP / 2, STEPS = ceil_div(K, STEP);
 constexpr int MATRICES = GATED ? 2 : 1;
 constexpr int WARPS = 4 * CONSUMERS;
 
-// A lane holds two rows of each 64-row tile, and which rows of the weights those are is ours to
-// say. Its slots alternate between up and gate, and take neighbouring outputs where they can, so
-// that it has both halves of an activation and stores 32 bits at a time.
-constexpr int SLOTS = 2 * ROW_TILES, OUTPUTS = SLOTS / MATRICES, NEIGHBOURS = OUTPUTS > 1 ? 2 : 1;
-constexpr int ROWS = 8 * WARPS * OUTPUTS;  // of each matrix, in a tile
+// A lane holds two rows of A, and which rows of the weights those are is ours to say. They are up's
+// and gate's of one output, so that it can activate, or else neighbours, so that it stores 32 bits.
+constexpr int ROWS = 16 * WARPS / MATRICES;  // of each matrix, in a tile
 
-INLINE int row_of(int slot, int warp) {
-  const int output = slot / MATRICES, g = threadIdx.x % 32 / 4;
-  return ((output / NEIGHBOURS * WARPS + warp) * 8 + g) * NEIGHBOURS + output % NEIGHBOURS;
+INLINE int row_of(int which, int warp) {
+  const int pair = 8 * warp + threadIdx.x % 32 / 4;
+  return GATED ? pair : 2 * pair + which;
 }
 
 struct Stage {
@@ -148,55 +146,37 @@ struct RowStep {
   }
 };
 
-using Sums = float[ROW_TILES][TOKENS / 2];
+using Sums = float[TOKENS / 2];
 
-// Each batch of four wgmmas is decoded while the batch before it runs.
+// Each half of the step is decoded while the half before it is being multiplied.
 template <typename Callback>
 INLINE void multiply(Sums& sums, const Stage& stage, int warp, Callback earlier_stages_done) {
-  RowStep rows[SLOTS];
-  UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-    rows[slot].load(stage, slot % MATRICES, row_of(slot, warp));
-  }
-  const u32 x = shared_address(stage.x) / 16;
-  UNROLL for (int first = 0; first < STEP / 16 * ROW_TILES; first += 4) {
+  RowStep rows[2];
+  UNROLL for (int i = 0; i < 2; ++i) rows[i].load(stage, i % MATRICES, row_of(i, warp));
+  UNROLL for (int half = 0; half < 2; ++half) {
     u32 a[4][4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int tile = (first + i) % ROW_TILES, k16 = (first + i) / ROW_TILES;
-      UNROLL for (int j = 0; j < 4; ++j) pin(a[i][j] = rows[2 * tile + j % 2].pair(2 * k16 + j / 2));
-    }
-    // The assembler serialises a loop that has more than two overlapping batches.
-    if (ROW_TILES > 1) wgmma_wait<0>();
-    if (ROW_TILES > 1 && first == 0) earlier_stages_done();
+    UNROLL for (int i = 0; i < 16; ++i) pin(a[i / 4][i % 4] = rows[i % 2].pair(8 * half + i / 2));
+    const u32 x = shared_address(stage.x) / 16 + half * sizeof(stage.x[0]) / 16;
     wgmma_begin();
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const int tile = (first + i) % ROW_TILES, k16 = (first + i) / ROW_TILES;
-      wgmma(sums[tile], a[i], b_descriptor(x + k16 / 4 * TOKENS * 8 + k16 % 4 * 2));
-    }
+    UNROLL for (int i = 0; i < 4; ++i) wgmma(sums, a[i], b_descriptor(x + 2 * i));
     wgmma_commit();
-    if (ROW_TILES == 1) wgmma_wait<1>();
-    if (ROW_TILES == 1 && first == 0) earlier_stages_done();
+    wgmma_wait<1>();
+    if (half == 0) earlier_stages_done();
   }
 }
 
-INLINE void store(u16* out, const Sums& sums, const Finish (&finish)[SLOTS], const Piece& piece, int warp) {
-  const int t = threadIdx.x % 4;
-  UNROLL for (int output = 0; output < OUTPUTS; output += NEIGHBOURS) {
-    const int row = piece.row_tile * ROWS + row_of(output * MATRICES, warp);
-    u16* to = out + i64(piece.first_token + 2 * t) * N + row;
-    const int tokens = row < N ? piece.tokens - 2 * t : 0;
-    UNROLL for (int column = 0; column < TOKENS / 4; ++column) {
-      const auto value = [&](int slot) {
-        return finish[slot](sums[slot / 2][column / 2 * 4 + slot % 2 * 2 + column % 2]);
-      };
-      u16 results[NEIGHBOURS];
-      UNROLL for (int i = 0; i < NEIGHBOURS; ++i) {
-        const int up = (output + i) * MATRICES;
-        results[i] = narrow<HALF>(GATED ? activate(value(up + GATED), value(up)) : activate(value(up)));
-      }
-      const int token = column / 2 * 8 + column % 2;
-      if (token >= tokens) continue;
-      if (NEIGHBOURS == 2) *(u32*)(to + i64(token) * N) = results[0] | results[NEIGHBOURS - 1] << 16;
-      if (NEIGHBOURS == 1) to[i64(token) * N] = results[0];
+INLINE void store(u16* out, const Sums& sums, const Finish (&finish)[2], const Piece& piece, int warp) {
+  const int t = threadIdx.x % 4, row = piece.row_tile * ROWS + row_of(0, warp);
+  const int tokens = row < N ? piece.tokens - 2 * t : 0;
+  out += i64(piece.first_token + 2 * t) * N + row;
+  UNROLL for (int i = 0; i < TOKENS / 4; ++i) {
+    const int token = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+    const float first = finish[0](sums[at]), second = finish[1](sums[at + 2]);
+    if (token >= tokens) continue;
+    if (GATED) {
+      out[i64(token) * N] = narrow<HALF>(activate(second, first));
+    } else {
+      *(u32*)(out + i64(token) * N) = narrow_pair<HALF>(activate(first), activate(second));
     }
   }
 }
@@ -206,14 +186,13 @@ INLINE void consume(Shared& shared, const Arguments& args, int warp) {
   u32 next = 0, phase = 0;
   Piece piece;
   for (Tiles tiles(args.work); tiles.next(piece);) {
-    Finish finish[SLOTS];
-    UNROLL for (int slot = 0; slot < SLOTS; ++slot) {
-      const int row = min(piece.row_tile * ROWS + row_of(slot, warp), N - 1);
-      finish[slot] = Finish(args.weights[slot % MATRICES], piece.expert, row);
+    Finish finish[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const int row = min(piece.row_tile * ROWS + row_of(i, warp), N - 1);
+      finish[i] = Finish(args.weights[i % MATRICES], piece.expert, row);
     }
     Sums sums = {};
-    auto& flat = (float(&)[ROW_TILES * TOKENS / 2])sums;
-    UNROLL for (float& sum : flat) pin(sum);
+    UNROLL for (float& sum : sums) pin(sum);
 
     const auto release_previous = [&] { shared.empty[(next ? next : STAGES) - 1].arrive_as_warp(); };
     NO_UNROLL for (int step = piece.first_step; step < piece.end_step; ++step) {
@@ -224,13 +203,13 @@ INLINE void consume(Shared& shared, const Arguments& args, int warp) {
       if (++next == STAGES) next = 0, phase ^= 1;
     }
     wgmma_wait<0>();
-    UNROLL for (float& sum : flat) pin(sum);
+    UNROLL for (float& sum : sums) pin(sum);
     release_previous();
 
     if (!GROUPED && piece.end_step < STEPS) {
-      tiles.hand_over<WARPS>(flat, warp);
+      tiles.hand_over<WARPS>(sums, warp);
     } else {
-      if (!GROUPED && piece.first_step > 0) tiles.collect<WARPS>(flat, warp, piece.tile);
+      if (!GROUPED && piece.first_step > 0) tiles.collect<WARPS>(sums, warp, piece.tile);
       store(args.out, sums, finish, piece, warp);
     }
   }
@@ -250,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 128, RESIDENT)
   let_next_kernel_start();
 
   // 128 sums and two batches of operands exceed an even share of the registers, which is 168.
-  constexpr bool UNEVEN = CONSUMERS == 2 && ROW_TILES * TOKENS == 256;
+  constexpr bool UNEVEN = CONSUMERS == 2 && TOKENS == 256;
   if (warp >= WARPS) {
     if (UNEVEN) give_up_registers<72>();
     produce(shared, args, warp - WARPS);

@@ -25,19 +25,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Ar
   const i64 first_token = i64(blockIdx.x / ceil_div(N, ROWS)) * TOKENS;  // or the pair
   const int tokens = ROUTED ? 1 : min(i64(TOKENS), args.tokens - first_token);
 
-  int expert = 0;
-  if (ROUTED) {
-    wait_for_inputs();
-    let_next_kernel_start();  // only now, so that it finds the ids written
-    const ID id = args.ids[first_token];
-    if (id < 0 || id >= EXPERTS) return;
-    expert = id;
-  } else {
-    let_next_kernel_start();
-  }
-  NO_UNROLL for (int row = warp; row < ROWS; row += WARPS) {
-    UNROLL for (const Weight& weight : args.weights) prefetch_row(weight, expert, first_row + row);
-  }
+  let_next_kernel_start();
+  wait_for_inputs();
+  const ID expert = ROUTED ? args.ids[first_token] : 0;
+  if (expert < 0 || expert >= EXPERTS) return;
 
   Cursor cursor;
   UNROLL for (int group = 0; group < GROUPS; ++group) {
@@ -49,7 +40,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Ar
     cursor.x[tile] = args.x + token * args.x_stride;
     cursor.has_token[tile] = 8 * tile + g < tokens;
   }
-  if (!ROUTED) wait_for_inputs();
 
   const int row = threadIdx.x % ROWS;  // the output that this thread finishes
   Finish finish[MATRICES];
@@ -59,8 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Ar
   Sums sums = {};
   accumulate<WARPS>(sums, cursor, warp);
 
-  // Padded by 4, a warp's stores land in different banks.
-  __shared__ float partial[WARPS][TOKENS][8 * GROUPS + 4];
+  // Padded by 4, a warp's stores land in different banks. The largest tile has no room for that.
+  __shared__ float partial[WARPS][TOKENS][8 * GROUPS + (WARPS * TOKENS * GROUPS < 1536 ? 4 : 0)];
   UNROLL for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
     const int token = i / 2 * 8 + 2 * t + i % 2;
     UNROLL for (int group = 0; group < GROUPS; ++group) {

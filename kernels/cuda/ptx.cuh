@@ -64,6 +64,17 @@ INLINE u16 narrow(float value) {
   return r;
 }
 
+template <bool FP16>
+INLINE u32 narrow_pair(float low, float high) {
+  u32 r;
+  if (FP16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  }
+  return r;
+}
+
 // c[16, 8] += a[16, 16] b[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds
 //   a0, a2: row g      a1, a3: row g + 8      b0, b1: column g
 //   a0, a1, b0: k = 2t, 2t + 1                a2, a3, b1: k = 2t + 8, 2t + 9
@@ -109,15 +120,5 @@ INLINE void let_next_kernel_start() {
 INLINE void wait_for_inputs() {
 #if PDL
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// Only the aligned 16-byte units within the range are fetched.
-INLINE void prefetch_into_l2(const u8* from, int bytes) {
-#if PDL
-  const u64 first = (u64(from) + 15) & ~15ull, end = (u64(from) + bytes) & ~15ull;
-  if (first < end) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(u32(end - first)));
-  }
 #endif
 }

@@ -7,7 +7,7 @@
 // it is, and nothing passes through shared memory.
 //
 // Macros: GROUPS (of 8 rows), TOKEN_TILES (of 8 tokens), WARPS, DEPTH (chunks in flight),
-// ALIGNED (rows start on 16 bytes and their scales on 2; otherwise on 8 and 1), PREFETCH_BYTES.
+// ALIGNED (rows start on 16 bytes and their scales on 2; otherwise on 8 and 1).
 #pragma once
 #include "weight.cuh"
 
@@ -186,19 +186,5 @@ INLINE void accumulate(Sums& sums, Cursor cursor, int first) {
       if (i == 0 || chunk < CHUNKS) consume(sums, ring[i]);
       refill(ring[i], chunk + DEPTH * STEP);
     }
-  }
-}
-
-// Starts a row on its way from memory, in one request, long before its loads are issued.
-INLINE void prefetch_row(const Weight& w, int expert, int row) {
-  constexpr int BYTES = PREFETCH_BYTES < ROW_BYTES ? PREFETCH_BYTES : ROW_BYTES;
-  if (BYTES == 0 || row >= N || threadIdx.x % 32 != 0) return;
-  prefetch_into_l2(w.data.at(expert, row), BYTES);
-  if (TILED) {  // 128 rows share their tiles, so each fetches 1/128 of them
-    constexpr int SHARE = ceil_div(ceil_div(BLOCKS, 4), 4) * 16, ALL = ceil_div(BLOCKS, 4) * 512;
-    const int start = row % 128 * SHARE;
-    prefetch_into_l2(w.scale.at(expert, row / 128) + start, min(SHARE, ALL - start));
-  } else if (SCALES == Scaling::e4m3 || SCALES == Scaling::e8m0) {
-    prefetch_into_l2(w.scales(expert, row), BYTES * 8 / BITS / BLOCK_K);
   }
 }

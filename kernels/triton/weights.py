@@ -25,8 +25,8 @@ class Strided(NamedTuple):
 class Weight(NamedTuple):
     data: Strided
     scale: Strided
-    global_scale: Strided | None
-    bias: Strided | None
+    global_scale: Strided | tuple[()]  # Triton cannot pass on a tuple that holds None
+    bias: Strided | tuple[()]
 
 
 def weight_argument(weight: Projection) -> Weight:
@@ -34,7 +34,7 @@ def weight_argument(weight: Projection) -> Weight:
         base = tensor.view(uint8) if tensor.itemsize == 1 else tensor
         return Strided(base, *outer_strides(tensor, stacked=weight.data.dim() == 3))
 
-    optional = (None if t is None else strided(t) for t in (weight.global_scale, weight.bias))
+    optional = (() if t is None else strided(t) for t in (weight.global_scale, weight.bias))
     return Weight(strided(weight.data), strided(weight.scale), *optional)
 
 
@@ -195,9 +195,9 @@ def finish(
     """Applies what is constant along a row, in float32."""
     if SCALING == "row":
         sums *= tl.load(rows_of(weight.scale, expert, rows))[:, None]
-    if weight.global_scale is not None:
+    if len(weight.global_scale) > 0:
         sums *= tl.load(rows_of(weight.global_scale, expert, rows))[:, None]
-    if weight.bias is not None:
+    if len(weight.bias) > 0:
         sums += tl.load(rows_of(weight.bias, expert, rows)).to(tl.float32)[:, None]
     return sums
 

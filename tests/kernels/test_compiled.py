@@ -1,0 +1,123 @@
+"""Our kernels, built for every architecture that they claim, and disassembled. No GPU is needed."""
+
+import re
+import subprocess
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from helpers import experts_block, projection, random_experts, random_routing, random_weight
+from offline import compiling_for
+
+from fp4pass.kernels import driver, hopper, nvrtc, stream
+from fp4pass.kernels.triton import weight_only
+from fp4pass.lowering.formats import FORMATS
+from fp4pass.lowering.targets import ARCHS, GPUS, arch_named
+from fp4pass.lowering.toolchain import installed_toolchain
+
+pytestmark = pytest.mark.skipif(nvrtc.version() is None, reason="this torch brings no NVRTC")
+BF16, FP16 = torch.bfloat16, torch.float16
+CASES = [(format, dtype) for format in FORMATS for dtype in (BF16, FP16)]
+
+
+def spread_over(archs, count):
+    """Every case on sm90, and `count` of them on each other architecture, in turn."""
+    params = []
+    for i, arch in enumerate(archs):
+        turn = [CASES[(5 * (count * i + j)) % len(CASES)] for j in range(count)]
+        for format, dtype in CASES if arch.name == "sm90" else turn:
+            dtype = dtype if arch.has("bf16") else FP16
+            params.append(pytest.param(arch, format, dtype, id=f"{arch.name}-{format}-{dtype}"))
+    return params
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The CUDA kernels that the code under test launches, on a card of 132 multiprocessors."""
+    kernels = []
+    monkeypatch.setattr(driver.Kernel, "launch", lambda self, *args: kernels.append(self))
+    monkeypatch.setattr(hopper, "tensor_map", lambda *args: ())
+    for module in (stream, hopper):
+        monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
+    return kernels
+
+
+def disassemble(kernel, folder):
+    """Its machine code, and all the shared memory that it needs."""
+    cubin = folder / "kernel.cubin"
+    cubin.write_bytes(nvrtc.compile_source(f"{kernel.name}.cu", kernel.macros, kernel.binary))
+    tools = triton.knobs.nvidia
+    usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", cubin], text=True)
+    static = int(re.search(r"REG:\d+ STACK:\d+ SHARED:(\d+)", usage)[1])
+    code = subprocess.check_output([tools.nvdisasm.path, "-c", cubin], text=True)
+    return code, static + kernel.shared_memory
+
+
+def run_both_ops(module, format, dtype, tokens, arch, n=512):
+    module.linear(
+        torch.empty(tokens, 1024, dtype=dtype), projection(random_weight(format, n, 1024)), arch
+    )
+    block = experts_block(random_experts(format, 2, 512, 256, bias=True))
+    module.experts(
+        torch.empty(tokens, 512, dtype=dtype), *random_routing(tokens, 2, 2), block, arch
+    )
+
+
+@pytest.mark.parametrize(
+    ("arch", "format", "dtype"), spread_over([a for a in GPUS if a.has("bf16")], 2)
+)
+def test_stream(arch, format, dtype, launched, tmp_path):
+    run_both_ops(stream, format, dtype, 16, arch, n=6144)  # the tile with the most shared memory
+    assert [kernel.name for kernel in launched] == ["project", "project", "combine"]
+    in_bf16 = dtype == BF16 or FORMATS[format].is_mx
+    for kernel in launched:
+        if arch.name == "sm110" and installed_toolchain().ptxas < arch.min_cuda:
+            # It assembles, but this Triton's disassembler predates the architecture.
+            assert nvrtc.compile_source(f"{kernel.name}.cu", kernel.macros, kernel.binary)
+            ptx = nvrtc.compile_source(f"{kernel.name}.cu", kernel.macros, "compute_110").decode()
+            assert f"m16n8k16.row.col.f32.{'bf16' if in_bf16 else 'f16'}" in ptx
+            shared = int(re.search(r"\.shared .*\[(\d+)\]", ptx)[1])
+        else:
+            code, shared = disassemble(kernel, tmp_path)
+            assert f"HMMA.16816.F32{'.BF16' if in_bf16 else ''} " in code
+            assert re.search(r"LDG\.E\.NA\S*\.128", code)
+            assert ("ACQBULK" in code) == arch.has("pdl")
+        assert 0 < shared <= arch.shared_memory
+
+
+def test_an_unknown_gpu_gets_ptx(launched):
+    run_both_ops(stream, "nvfp4", BF16, 1, arch_named("sm130"))
+    assert all(b".target sm_80" in kernel.build() for kernel in launched)
+
+
+@pytest.mark.parametrize("tokens", [32, 192, 4096])
+@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", BF16), ("nvfp4", FP16), ("mxfp4", BF16)])
+def test_hopper_pipeline(format, dtype, tokens, launched, tmp_path):
+    arch = ARCHS["sm90"]
+    with mock.patch.object(triton.JITFunction, "run"):  # the sort, which test_triton compiles
+        run_both_ops(hopper, format, dtype, tokens, arch, n=4096)
+    assert len(launched) == 3
+    for kernel in launched:
+        code, shared = disassemble(kernel, tmp_path)
+        assert f"HGMMA.64x{kernel.macros['TOKENS']}x16.F32" in code
+        assert "UTMALDG" in code
+        assert "DEPBAR.LE gsb0, 0x1" in code, "the assembler serialised the wgmmas"
+        # The 1 KiB that the system reserves is in the static figure, and not in the limit.
+        assert (shared - 1024) * kernel.macros["RESIDENT"] <= arch.shared_memory
+
+
+@pytest.mark.parametrize(("arch", "format", "dtype"), spread_over(GPUS, 1))
+def test_triton(arch, format, dtype):
+    if installed_toolchain().ptxas < arch.min_cuda:
+        pytest.skip(f"this Triton cannot assemble for {arch.name}")
+    with compiling_for(arch) as kernels:
+        for tokens in (64, 4096) if format == "nvfp4" else (4096,):
+            run_both_ops(weight_only, format, dtype, tokens, arch)
+    assert all(kernel.metadata.shared <= arch.shared_memory for kernel in kernels)
+    products = [kernel for kernel in kernels if kernel.name == "_matmul"]
+    assert len(products) >= 3
+    instruction = "mma.sync" if arch.has("bf16") else "fma.rn.f32"
+    if arch.has("wgmma") or arch.has("tcgen05"):
+        instruction = "wgmma.mma_async" if arch.has("wgmma") else "tcgen05.mma"
+    assert all(instruction in kernel.asm["ptx"] for kernel in products)
