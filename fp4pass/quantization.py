@@ -1,14 +1,10 @@
 """`quantize`: round a model's linear layers and experts to a packed format, in place."""
 
-import dis
-import functools
-import inspect
 import itertools
 import logging
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from types import CodeType
 from typing import TypeVar
 
 import torch
@@ -18,7 +14,7 @@ from fp4pass import internals
 from fp4pass.kernels import codec
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import NVFP4, Format
-from fp4pass.loading import experts, layers
+from fp4pass.loading import bypasses, experts, layers
 from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
 from fp4pass.lowering.formats import QuantWeight, check_width, format_named
@@ -40,7 +36,7 @@ def quantize(model: Model, format: str, ignore: Iterable[str] = ()) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise Error(f"quantize takes an nn.Module, not {type(model).__name__}")
-    if _is_layer(model):
+    if layers.is_layer(model):
         raise Error("a layer cannot be replaced in place by itself; wrap it in nn.Sequential")
     spec = format_named(format)
     names: dict[nn.Module, list[str]] = defaultdict(list)  # a shared module has several
@@ -62,16 +58,14 @@ def quantize(model: Model, format: str, ignore: Iterable[str] = ()) -> Model:
     return model
 
 
-def _is_layer(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or experts.is_experts(module)
-
-
 def _select(
     model: nn.Module, names: Mapping[nn.Module, list[str]], format: Format, ignore: Iterable[str]
 ) -> list[nn.Module]:
     ignored = _ignored(names, ignore)
     inside_packed = {m for p in names if isinstance(p, QuantExperts) for m in p.modules()}
-    candidates = [m for m in names if _is_layer(m) and m not in ignored and m not in inside_packed]
+    candidates = [
+        m for m in names if layers.is_layer(m) and m not in ignored and m not in inside_packed
+    ]
     refused: dict[str, list[str]] = defaultdict(list)
     chosen = []
     for module in candidates:
@@ -137,46 +131,15 @@ def _refusal(
         return "its weight is not a plain parameter"
     if any(p.numel() == 0 or not p.is_floating_point() or p.itemsize < 2 for p in own.values()):
         return "its weight is empty, or not a float of 16 bits or more"
-    for name in names:
-        parts = name.split(".")
-        for depth in range(len(parts)):
-            ancestor: type = type(model.get_submodule(".".join(parts[:depth])))
-            reads = _attribute_pairs(ancestor)
-            if any((parts[-1], parameter) in reads for parameter in own if parameter != "bias"):
-                return f"{ancestor.__name__} reads its weight directly"
+    for name, parameter in itertools.product(names, own.keys() - {"bias"}):
+        for reader, _ in bypasses.weight_uses(model, name, parameter):
+            return f"{reader} reads its weight directly"
     for slot in layers.slots(module).values():
         try:
             check_width(format, slot.shape[-1])
         except Error as error:
             return str(error)
     return None
-
-
-@functools.cache
-def _attribute_pairs(cls: type) -> set[tuple[str, str]]:
-    """Each `.a.b` in a class's `forward` and in the methods that it calls."""
-    pairs = set()
-    seen = {"forward"}
-    pending = _method_code(cls, "forward")
-    while pending:
-        code = pending.pop()
-        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-        for first, second in itertools.pairwise(steps):
-            if first.opname == second.opname == "LOAD_ATTR":
-                pairs.add((first.argval, second.argval))
-        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        pending += [
-            found for name in set(code.co_names) - seen for found in _method_code(cls, name)
-        ]
-        seen.update(code.co_names)
-    return pairs
-
-
-def _method_code(cls: type, name: str) -> list[CodeType]:
-    members = (vars(base).get(name) for base in cls.__mro__)
-    functions = (m.fget if isinstance(m, property) else m for m in members)
-    unwrapped = (inspect.unwrap(f) for f in functions if inspect.isfunction(f))
-    return [f.__code__ for f in unwrapped if inspect.isfunction(f)]
 
 
 def _pack(module: nn.Module, format: Format, rounded: dict[int, QuantWeight]) -> layers.Packed:

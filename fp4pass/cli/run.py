@@ -1,6 +1,7 @@
 """`fp4pass run`."""
 
 import os
+import sys
 import time
 from typing import Annotated, Any
 
@@ -47,16 +48,18 @@ def run(
     if quantize is not None:
         quantize = format_named(quantize.lower()).name
 
-    with Console(stderr=True).status("Loading"):
+    if not sys.stderr.isatty():
         _hide_progress_bars()
-        network = fp4pass.load(model, **given)
-        if not network.can_generate() or network.config.is_encoder_decoder:
-            raise Error(f"{type(network).__name__} is not a causal language model")
-        tokenizer = _tokenizer(model, network.config)
-        if quantize is not None:
-            for module in fp4pass.quantize(network, quantize).modules():
-                if isinstance(module, QuantLinear | QuantExperts):
-                    module.preferences = options.preferences.encode()
+    network = fp4pass.load(model, **given)
+    if not network.can_generate() or network.config.is_encoder_decoder:
+        raise Error(f"{type(network).__name__} is not a causal language model")
+    tokenizer = _tokenizer(model, network.config)
+    if quantize is not None:
+        with Console(stderr=True).status(f"Quantizing to {quantize}"):
+            fp4pass.quantize(network, quantize)
+        for module in network.modules():
+            if isinstance(module, QuantLinear | QuantExperts):
+                module.preferences = options.preferences.encode()
     device = network.device
     ids = _encode(tokenizer, prompt, max_new_tokens, network.config).to(device)
     show(planning.report(network, network.dtype, options.target(device)))
@@ -70,10 +73,9 @@ def run(
 
 
 def _hide_progress_bars() -> None:
-    """transformers' own would fight with the spinner. Those of downloads stay."""
     from transformers.utils import logging
 
-    logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **{**kwargs, "disable": True}))
+    logging.disable_progress_bar()
 
 
 def _tokenizer(source: str, config: Any) -> Any:

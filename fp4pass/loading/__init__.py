@@ -6,6 +6,9 @@
     inventory    which tensors make up which module
     layouts      a producer's tensors as a `QuantWeight`
     experts      transformers' experts as `QuantExperts`
+    layers       the packed replacement for one module
+    bypasses     model code that would read a packed weight itself
+    planning     the choice for each packed layer, without tracing
     quantizer    the hook through which transformers loads everything else
     model        the steps in order, for loading and for planning
 

@@ -97,7 +97,7 @@ class Folder:
             raise Error(f"{self.source} is a file; give the folder that holds {CONFIG}")
         elif isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
             names = [CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, _INDEX]
-            self.path = self._download(names, revision)
+            self.path = self._download(names, revision, quiet=True)
         else:
             raise Error(f"there is no folder {self.source!r}")
         if not self.has(CONFIG):
@@ -170,12 +170,22 @@ class Folder:
                 raise Error(f"{name} in {shard} is {header.get_dtype()}, which is not supported")
             yield Stored(name, _DTYPES[header.get_dtype()], tuple(header.get_shape()), file)
 
-    def _download(self, names: Sequence[str], revision: str | None) -> Path:
+    def _download(self, names: Sequence[str], revision: str | None, quiet: bool = False) -> Path:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Silent(tqdm):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
         patterns = [glob.escape(name) for name in names]
+        bars = Silent if quiet or all(map(self.has, names)) else None
         try:
-            return Path(snapshot_download(self.source, revision=revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(
+                    self.source, revision=revision, allow_patterns=patterns, tqdm_class=bars
+                )
+            )
         except Exception as error:  # the Hub's own errors, its HTTP client's, and the disk's
             raise Error(
                 f"{self.source!r} is not a folder, and could not be fetched from the Hub: "

@@ -33,6 +33,11 @@ class Slot:
     has_bias: bool
 
 
+def is_layer(module: nn.Module) -> bool:
+    """Whether this is the kind of module that gets quantized."""
+    return isinstance(module, nn.Linear) or experts.is_experts(module)
+
+
 def slots(module: Any) -> dict[str, Slot]:
     """By role: "gate", "up" and "down" for experts, and "" for a linear layer."""
     if experts.is_experts(module):

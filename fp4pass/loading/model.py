@@ -3,14 +3,15 @@
 import copy
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils.logging import tqdm
 
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import files, inventory, planning, schemes
+from fp4pass.loading import bypasses, files, inventory, planning, schemes
 from fp4pass.loading.files import Folder, Stored
 from fp4pass.loading.layers import Layer, slots
 from fp4pass.loading.quantizer import PackedConfig
@@ -21,6 +22,9 @@ from fp4pass.report import Report
 
 log = logging.getLogger("fp4pass")
 
+# Cast by a parent, packed codes would pass for weights. Any other use fails on their type, and
+# is often in a branch that inference never takes.
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 _META = torch.device("meta")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -47,7 +51,8 @@ def load(
         model: PreTrainedModel = _load_unpacked(
             folder, skeleton, found.plain, layers, device, dtype
         )
-        _install(model, layers, device, dtype, options)
+        progress = tqdm(layers, desc="Loading packed weights", disable=None if layers else True)
+        _install(model, progress, device, dtype, options)
     if found.unused:
         parts = inventory.listing({".".join(name.split(".")[:2]) for name in found.unused})
         kind, count = type(model).__name__, len(found.unused)
@@ -89,7 +94,7 @@ def _declared_layers(skeleton: Skeleton) -> list[Layer]:
 
 
 def _install(
-    model: Any, layers: Sequence[Layer], device: torch.device, dtype: torch.dtype, options: Options
+    model: Any, layers: Iterable[Layer], device: torch.device, dtype: torch.dtype, options: Options
 ) -> None:
     for layer in layers:
         packed = layer.build(model.get_submodule(layer.name), device, dtype, options.preferences)
@@ -104,6 +109,10 @@ def _rehearse(
     options: Options,
 ) -> Report:
     """Pack the skeleton itself, and choose a kernel for each layer."""
+    for layer in layers:
+        for reader, attribute in bypasses.weight_uses(skeleton.model, layer.name, "weight"):
+            if attribute in _CASTS:
+                raise Error(f"{layer.name} is quantized, but {reader} reads its weight directly")
     _install(skeleton.model, layers, _META, dtype, options)
     return planning.report(skeleton.model, dtype, target)
 

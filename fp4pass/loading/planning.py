@@ -9,8 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from fp4pass import ops
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import experts
-from fp4pass.loading.layers import Packed, naming
+from fp4pass.loading.layers import Packed, is_layer, naming
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import Target
 from fp4pass.modules import QuantExperts, QuantLinear
@@ -30,13 +29,9 @@ def report(model: nn.Module, dtype: torch.dtype, target: Target) -> Report:
                 for problem in _problems(module, dtype, top_k):
                     choice = ops.choose(problem, target, Preferences.decode(module.preferences))
                     layers.append(Layer(name, problem.op, problem.format.name, choice))
-        elif name and ".activation." not in name and _could_be_packed(module):
+        elif name and ".activation." not in name and is_layer(module):
             skipped.append((name, "not quantized"))
     return Report(target.arch.name, list(dict.fromkeys(layers)), skipped)
-
-
-def _could_be_packed(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or experts.is_experts(module)
 
 
 class _Recorder(TorchFunctionMode):

@@ -13,6 +13,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import experts
+from fp4pass.loading.layers import is_layer
 from fp4pass.loading.schemes import Declaration, Kind, Scheme
 
 # Counts that make transformers loop, by the pattern of their key.
@@ -46,11 +47,7 @@ class Skeleton:
 
     def layers(self) -> dict[str, nn.Module]:
         """The modules that a checkpoint may quantize."""
-        return {
-            name: module
-            for name, module in self.modules.items()
-            if isinstance(module, nn.Linear) or experts.is_experts(module)
-        }
+        return {name: module for name, module in self.modules.items() if is_layer(module)}
 
     def renamed(self, key: str) -> str:
         """What transformers calls a tensor of the checkpoint, before any merging or splitting."""
@@ -101,14 +98,18 @@ class Skeleton:
 def _sanitised(fields: Mapping[str, Any]) -> dict[str, Any]:
     clean = {}
     for key, value in fields.items():
-        for pattern, limit in _LIMITS.items():
-            if len(key) < 100 and re.fullmatch(pattern, key):
-                counts = value if isinstance(value, list) else [value]
-                if any(isinstance(n, int | float) and n > limit for n in counts):
-                    raise Error(f"config.json has {key}={value!r:.80}, over the limit of {limit}")
+        _check_limit(key, value)
         if not _DROPPED.fullmatch(key):
             clean[key] = _sanitised(value) if isinstance(value, dict) else value
     return clean
+
+
+def _check_limit(key: str, value: object) -> None:
+    counts = value if isinstance(value, list) else [value]
+    for pattern, limit in _LIMITS.items():
+        applies = len(key) < 100 and re.fullmatch(pattern, key)
+        if applies and any(isinstance(n, int | float) and n > limit for n in counts):
+            raise Error(f"config.json has {key}={value!r:.80}, over the limit of {limit}")
 
 
 def _build(fields: dict[str, Any], method: str) -> tuple[Any, Any, Any]:
@@ -127,7 +128,10 @@ def _build(fields: dict[str, Any], method: str) -> tuple[Any, Any, Any]:
         config = transformers.CONFIG_MAPPING[model_type].from_dict(fields)
         model_class = _model_class(config)
         if model_class.config_class is config.sub_configs.get("text_config"):
-            config = config.get_text_config()
+            whole, config = config, config.get_text_config()
+            config.dtype = whole.dtype or config.dtype
+        # Some families derive the count from a list or a string.
+        _check_limit("num_hidden_layers", getattr(config.get_text_config(), "num_hidden_layers", 0))
         with torch.device("meta"):
             return model_class, config, model_class(copy.deepcopy(config))
     except Error:
@@ -140,13 +144,14 @@ def _build(fields: dict[str, Any], method: str) -> tuple[Any, Any, Any]:
 
 
 def _model_class(config: Any) -> Any:
-    """The class that the config names; of a vision-language model, the text model if it has one."""
+    """The class that the config names, or its text model if that knows to skip the vision tower."""
     named = (getattr(transformers, name, None) for name in config.architectures or ())
     classes: list[Any] = [
         cls for cls in named if getattr(cls, "config_class", None) is type(config)
     ]
     if causal := transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
-        prefer = "text_config" in config.sub_configs and all(c.can_generate() for c in classes)
+        skips_vision = any("vis" in key for key in causal._keys_to_ignore_on_load_unexpected or ())
+        prefer = skips_vision and all(cls.can_generate() for cls in classes)
         classes.insert(0 if prefer else len(classes), causal)
     if not classes:
         raise Error(
