@@ -149,7 +149,8 @@ def _model_class(config: Any) -> Any:
     classes: list[Any] = [
         cls for cls in named if getattr(cls, "config_class", None) is type(config)
     ]
-    if causal := transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if causal is not None:
         skips_vision = any("vis" in key for key in causal._keys_to_ignore_on_load_unexpected or ())
         prefer = skips_vision and all(cls.can_generate() for cls in classes)
         classes.insert(0 if prefer else len(classes), causal)
