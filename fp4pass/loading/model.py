@@ -136,6 +136,7 @@ def _load_unpacked(
             dtype=dtype,
             device_map={"": device},
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
     except torch.OutOfMemoryError:
         raise
@@ -143,11 +144,15 @@ def _load_unpacked(
         raise Error(f"transformers could not load the unquantized weights: {error}") from error
     if faulty := {*info["missing_keys"], *info["unexpected_keys"]}:
         raise Error(f"the checkpoint and the model do not agree on {inventory.listing(faulty)}")
-    expected = skeleton.model.state_dict()
-    for name, tensor in model.state_dict().items():  # under a quantizer, transformers does not look
-        if name in expected and tensor.shape != expected[name].shape:
-            shapes = f"{list(tensor.shape)}, but the model needs {list(expected[name].shape)}"
-            raise Error(f"the checkpoint gives {name} the shape {shapes}")
+    # Under a quantizer, some releases of transformers take a tensor of any shape without a word.
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    shapes |= {name: shape for name, shape, _ in info["mismatched_keys"]}
+    for name, tensor in skeleton.model.state_dict().items():
+        if shapes.get(name, tensor.shape) != tensor.shape:
+            raise Error(
+                f"the checkpoint gives {name} the shape {list(shapes[name])}, "
+                f"but the model needs {list(tensor.shape)}"
+            )
     return model
 
 
