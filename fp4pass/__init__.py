@@ -5,6 +5,7 @@ from fp4pass.kernels.errors import Error
 from fp4pass.loading import load
 from fp4pass.lowering.formats import QuantWeight
 from fp4pass.modules import QuantExperts, QuantLinear
+from fp4pass.packing import prepack
 from fp4pass.quantization import quantize
 from fp4pass.report import Report
 
@@ -16,6 +17,7 @@ __all__ = [
     "Report",
     "explain",
     "load",
+    "prepack",
     "quantize",
     "rewrite",
 ]

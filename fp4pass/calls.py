@@ -12,13 +12,29 @@ from torch import Tensor
 
 from fp4pass.kernels import codec, reference
 from fp4pass.kernels.errors import Error
-from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.kernels.operands import Experts, Packing, Projection
+from fp4pass.lowering import layouts
 from fp4pass.lowering import plan as plans
 from fp4pass.lowering.formats import format_named
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import Arch
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def format_operand(format: str, packing: Packing | None) -> str:
+    """The format's name, then for a packed weight ":layout:N:K" (down's sizes, for experts)."""
+    return ":".join(map(str, (format, *(packing or ()))))
+
+
+def _projection(operand: str, tensors: Sequence[Any], transposed: bool = False) -> Projection:
+    format, *packing = operand.split(":")
+    weight = Projection(format_named(format), *tensors)
+    if not packing:
+        return weight
+    layout, n, k = packing
+    sizes = (int(k), int(n)) if transposed else (int(n), int(k))
+    return weight._replace(packing=Packing(layout, *sizes))
 
 
 def _check_input(x: Tensor, weight: Projection) -> None:
@@ -42,7 +58,7 @@ class LinearCall(NamedTuple):
     @staticmethod
     def parse(operands: Sequence[Any]) -> "LinearCall":
         x, *tensors, format = operands
-        call = LinearCall(x, Projection(format_named(format), *tensors))
+        call = LinearCall(x, _projection(format, tensors))
         _check_input(x, call.weight)
         _check_device(x, tensors)
         return call
@@ -57,12 +73,13 @@ class LinearCall(NamedTuple):
         if self.x.numel() == 0:
             return self.empty()
         rows = self.x.reshape(-1, self.weight.k)
-        backend, scheme = plans.select(plan, rows.shape[0])
-        return backend.linear(rows, self.weight, scheme, arch).view(*self.x.shape[:-1], -1)
+        backend, scheme, (weight,) = plans.select(plan, rows.shape[0], [self.weight])
+        return backend.linear(rows, weight, scheme, arch).view(*self.x.shape[:-1], -1)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         """For the input. Rounding of the activations counts as the identity."""
-        return [(grad.float() @ codec.dequantize(self.weight)).to(grad.dtype)]
+        (weight,) = layouts.readable([self.weight])
+        return [(grad.float() @ codec.dequantize(weight)).to(grad.dtype)]
 
 
 class ExpertsCall(NamedTuple):
@@ -75,7 +92,7 @@ class ExpertsCall(NamedTuple):
     def parse(operands: Sequence[Any]) -> "ExpertsCall":
         x, ids, weights, *tensors, activation, format = operands
         gate, up, down = (
-            None if tensors[i] is None else Projection(format_named(format), *tensors[i : i + 5])
+            None if tensors[i] is None else _projection(format, tensors[i : i + 5], i < 10)
             for i in (0, 5, 10)
         )
         assert down is not None
@@ -104,14 +121,15 @@ class ExpertsCall(NamedTuple):
     def run(self, plan: str, arch: Arch) -> Tensor:
         if self.x.numel() == 0:
             return self.empty()
-        backend, scheme = plans.select(plan, self.x.shape[0])
-        return backend.experts(*self, scheme, arch)
+        backend, scheme, weights = plans.select(plan, self.x.shape[0], self.block.projections)
+        return backend.experts(self.x, self.ids, self.weights, self.block.of(weights), scheme, arch)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         """For the input and the routing weights. Rounding of activations counts as the identity."""
+        block = self.block.of(layouts.readable(self.block.projections))
 
         def forward(x: Tensor, weights: Tensor) -> Tensor:
-            return reference.experts(x, self.ids, weights, self.block)
+            return reference.experts(x, self.ids, weights, block)
 
         return list(torch.func.vjp(forward, self.x, self.weights)[1](grad))
 

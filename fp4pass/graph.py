@@ -53,6 +53,8 @@ def rewrite(program: ExportedProgram, **options: Any) -> tuple[ExportedProgram, 
     parsed = Options.parse(options)
     weights = (*program.state_dict.values(), *program.constants.values())
     lowered = copy.deepcopy(program, {id(tensor): tensor for tensor in weights})
+    for node, original in zip(lowered.graph.nodes, program.graph.nodes, strict=True):
+        node.name = original.name  # copying renames one such as `input`, which the signature names
     return lowered, lower(lowered.graph_module, parsed)
 
 

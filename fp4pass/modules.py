@@ -4,69 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import fp4pass.ops  # noqa: F401 (defines torch.ops.fp4pass)
 from fp4pass.kernels.errors import Error
+from fp4pass.kernels.operands import Experts
 from fp4pass.kernels.reference import ACTIVATIONS
 from fp4pass.lowering.formats import QuantWeight
+from fp4pass.lowering.problem import Problem
+from fp4pass.state import Operands, PackedWeight, QuantLayer
 
-Operands = tuple[Tensor | None, ...]
 _ABSENT: Operands = (None,) * 5
-
-
-class PackedWeight(nn.Module):
-    """A `QuantWeight` and its bias as module state, under the names that ModelOpt gives them."""
-
-    weight: Tensor
-    weight_scale: Tensor
-    weight_scale_2: Tensor | None
-    input_scale: Tensor | None
-    bias: nn.Parameter | None
-
-    def __init__(self, weight: QuantWeight, bias: Tensor | None = None) -> None:
-        super().__init__()
-        if not isinstance(weight, QuantWeight):
-            raise Error(f"expected a QuantWeight, not {type(weight).__name__}")
-        if bias is not None and (bias.shape != weight.shape[:-1] or not bias.is_floating_point()):
-            raise Error(
-                f"bias must be floating point of shape {list(weight.shape[:-1])}, "
-                f"not {bias.dtype} of shape {list(bias.shape)}"
-            )
-        self.format = weight.format
-        self.input_scheme = weight.input_scheme
-        self.out_features, self.in_features = weight.shape[-2:]
-        self.register_buffer("weight", weight.data)
-        self.register_buffer("weight_scale", weight.scale)
-        self.register_buffer("weight_scale_2", weight.global_scale)
-        self.register_buffer("input_scale", weight.input_scale)
-        if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(bias, requires_grad=False)
-        self.register_parameter("bias", bias)
-
-    def operands(self) -> Operands:
-        return self.weight, self.weight_scale, self.weight_scale_2, self.input_scale, self.bias
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={self.format}, input={self.input_scheme}"
-        )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`.to(dtype)` and `.half()` cast every floating-point buffer, which would round scales."""
-        packed = {id(buffer) for buffer in self.buffers(recurse=False)}
-
-        def keeping_dtype(tensor: Tensor) -> Tensor:
-            if id(tensor) not in packed:
-                return fn(tensor)
-            as_integers = tensor.view(torch.int32 if tensor.itemsize == 4 else torch.uint8)
-            moved = fn(as_integers)
-            if moved.dtype != as_integers.dtype:
-                raise Error(f"packed weights cannot become {moved.dtype}; use .to(dtype)")
-            return tensor if moved is as_integers else moved.view(tensor.dtype)
-
-        return super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -77,23 +25,28 @@ def _autocast(x: Tensor) -> Tensor:
     return x
 
 
-class QuantLinear(PackedWeight):
+class QuantLinear(PackedWeight, QuantLayer):
     """`nn.Linear` on a packed weight: [..., K] to [..., N]."""
 
     def __init__(self, w: QuantWeight, bias: Tensor | None = None) -> None:
         super().__init__(w, bias)
         if len(w.shape) != 2:
             raise Error(f"QuantLinear takes one matrix, not a stack of shape {list(w.shape)}")
-        self.preferences = ""
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = torch.ops.fp4pass.linear.default(
-            _autocast(x), *self.operands(), self.format, self.input_scheme, self.preferences
+            _autocast(x), *self.operands(), self.format_operand, self.input_scheme, self.preferences
         )
         return out
 
+    def holders(self) -> dict[str, PackedWeight]:
+        return {"": self}
 
-class QuantExperts(nn.Module):
+    def problems(self, dtype: torch.dtype, top_k: int = 1) -> list[Problem]:
+        return [Problem.of_linear(self.projection(), dtype, self.input_scheme)]
+
+
+class QuantExperts(QuantLayer):
     """A block of experts, each `down(activation(gate(x), up(x)))`, summed by routing weight.
 
     The weights are stacks with a leading E, and `gate` is None for experts without one.
@@ -124,19 +77,20 @@ class QuantExperts(nn.Module):
         self.requires_grad_(False)  # the op has no gradient for its biases
         self.activation = activation
         self.num_experts = down.shape[0]
-        self.preferences = ""
 
     def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """[T, H], [T, top_k], [T, top_k] to [T, H]. An id outside [0, E) contributes nothing."""
         hidden = _autocast(hidden)
         if isinstance(self.activation, str):
             gate = _ABSENT if self.gate_proj is None else self.gate_proj.operands()
-            operands = (*gate, *self.up_proj.operands(), *self.down_proj.operands())
-            return self._call(hidden, topk_ids, topk_weights, operands, self.activation)
+            first = (*gate, *self.up_proj.operands())
+            return self._call(
+                hidden, topk_ids, topk_weights, first, self.down_proj, self.activation
+            )
 
         def project(weight: PackedWeight, x: Tensor, factors: Tensor) -> Tensor:
-            operands = (*_ABSENT, *_ABSENT, *weight.operands())
-            return self._call(x, topk_ids.reshape(-1, 1), factors.reshape(-1, 1), operands, "")
+            routing = topk_ids.reshape(-1, 1), factors.reshape(-1, 1)
+            return self._call(x, *routing, 2 * _ABSENT, weight, "")
 
         rows = hidden.repeat_interleave(topk_ids.shape[1], 0)  # one for each (token, slot)
         ones = torch.ones_like(topk_weights)
@@ -146,13 +100,31 @@ class QuantExperts(nn.Module):
         return out.view(*topk_ids.shape, out.shape[1]).sum(1, dtype=hidden.dtype)
 
     def _call(
-        self, x: Tensor, ids: Tensor, weights: Tensor, operands: Operands, activation: str
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_and_up: Operands,
+        down: PackedWeight,
+        activation: str,
     ) -> Tensor:
-        format, scheme = self.down_proj.format, self.down_proj.input_scheme
         out: Tensor = torch.ops.fp4pass.experts.default(
-            x, ids, weights, *operands, activation, format, scheme, self.preferences
+            *(x, ids, weights, *gate_and_up, *down.operands()),
+            *(activation, down.format_operand, down.input_scheme, self.preferences),
         )
         return out
+
+    def holders(self) -> dict[str, PackedWeight]:
+        named = {"down_proj.": self.down_proj, "up_proj.": self.up_proj}
+        return named if self.gate_proj is None else {**named, "gate_proj.": self.gate_proj}
+
+    def problems(self, dtype: torch.dtype, top_k: int = 1) -> list[Problem]:
+        scheme, weights = self.down_proj.input_scheme, self.projections()
+        if isinstance(self.activation, str):
+            block = Experts(None, None, weights[0], self.activation).of(weights)
+            return [Problem.of_experts(block, top_k, dtype, scheme)]
+        singles = (Experts(None, None, weight, "") for weight in reversed(weights))
+        return [Problem.of_experts(block, 1, dtype, scheme) for block in singles]
 
     def extra_repr(self) -> str:
         name = self.activation if isinstance(self.activation, str) else "its own"

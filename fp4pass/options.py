@@ -11,8 +11,9 @@ import torch
 
 from fp4pass import internals
 from fp4pass.kernels.errors import Error
+from fp4pass.lowering import advice
 from fp4pass.lowering.backends import BACKENDS
-from fp4pass.lowering.choice import ACTIVATION_MODES, Choice, choose
+from fp4pass.lowering.choice import ACTIVATION_MODES, Choice
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import Arch, Target, arch_named, arch_of
 
@@ -57,7 +58,12 @@ class Preferences:
         return Options.parse(dict(pair.split("=") for pair in text.split())).preferences
 
     def choose(self, problem: Problem, target: Target) -> Choice:
-        return choose(problem, target, self.activations or "auto", self.allowed_backends)
+        return advice.advise(problem, target, self.activations or "auto", self.allowed_backends)
+
+    def layout(self, problem: Problem, target: Target) -> str:
+        """The layout to pack a layer's weights in."""
+        options = self.activations or "auto", self.allowed_backends
+        return advice.best_layout(problem, advice.proven(problem, target, *options), *options)
 
 
 @dataclass(frozen=True)

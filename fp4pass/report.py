@@ -4,6 +4,7 @@ import io
 import re
 import shutil
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,6 @@ from rich.table import Table
 from rich.text import Text
 
 from fp4pass.lowering.choice import Choice
-from fp4pass.lowering.formats import INPUT_SCHEMES
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,11 @@ class Report:
             "target": self.target,
             "layers": [_layer_dict(layer) for layer in self._layers],
             "skipped": [{"name": name, "reason": reason} for name, reason in self._skipped],
+            "hints": self._hints(),
         }
+
+    def _hints(self) -> list[str]:
+        return list(dict.fromkeys(hint for layer in self._layers for hint in layer.choice.hints))
 
     def __str__(self) -> str:
         text = io.StringIO()
@@ -47,14 +51,25 @@ class Report:
     def __rich__(self) -> Group:
         count = len(self._layers)
         title = f"{count} quantized layer{'' if count == 1 else 's'} on {self.target}"
-        rejected = (refusal for layer in self._layers for refusal in layer.choice.rejected)
-        skipped = _fold([(name, reason) for name, reason in self._skipped])
         return Group(
             Text(title, style="bold"),
             *([self._table()] if self._layers else []),
-            *_section("Not used", list(dict.fromkeys(rejected))),
-            *_section("Left as they were", skipped),
+            *_section("Not used", self._rejections()),
+            *_section("Left as they were", _fold(self._skipped)),
+            *_section("Hints", [(hint,) for hint in self._hints()]),
         )
+
+    def _rejections(self) -> list[tuple[str, str]]:
+        """Each reason once, with the kinds of layer that it holds for unless that is all."""
+        kinds: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+        for layer in self._layers:
+            for rejection in layer.choice.rejected:
+                kinds[rejection][f"{layer.format} {layer.op}"] = None
+        every = len({(layer.format, layer.op) for layer in self._layers})
+        return [
+            (backend, reason if len(which) == every else f"{', '.join(which)}: {reason}")
+            for (backend, reason), which in sorted(kinds.items())
+        ]
 
     def _table(self) -> Table:
         table = Table(box=None, pad_edge=False)
@@ -71,7 +86,7 @@ class Report:
                 format,
                 "\n".join(f"{step.min_tokens}{end}" for step, end in zip(steps, ends, strict=True)),
                 "\n".join(step.backend for step in steps),
-                "\n".join(INPUT_SCHEMES[step.scheme] for step in steps),
+                "\n".join(step.precision for step in steps),
                 "\n".join(step.evidence for step in steps),
             )
         return table
@@ -86,7 +101,7 @@ def _layer_dict(layer: Layer) -> dict[str, Any]:
             {
                 "min_tokens": step.min_tokens,
                 "backend": step.backend,
-                "activations": INPUT_SCHEMES[step.scheme],
+                "activations": step.precision,
                 "evidence": step.evidence,
             }
             for step in layer.choice.steps
@@ -106,7 +121,7 @@ def _fold(rows: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     ]
 
 
-def _section(title: str, rows: list[tuple[str, str]]) -> list[Text | Table]:
+def _section(title: str, rows: Sequence[tuple[str, ...]]) -> list[Text | Table]:
     grid = Table.grid(padding=(0, 2))
     for row in rows:
         grid.add_row(*map(_plain, row))

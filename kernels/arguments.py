@@ -23,11 +23,19 @@ def with_aligned_rows(tensor: Tensor, unit: int) -> Tensor:
     return tensor if aligned(tensor, unit) else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _has_dense_scale_rows(weight: Projection) -> bool:
+    scale = weight.scale
+    if not weight.tiled:
+        return weight.format.block_k is None or scale.stride(-1) == 1
+    dense_tiles = scale.stride()[-3:] == (16, 4, 1) and scale.data_ptr() % 4 == 0
+    return dense_tiles and (scale.shape[-4] == 1 or scale.stride(-4) == 512)
+
+
 def prepare(weight: Projection, dtype: torch.dtype, unit: int) -> Projection:
     """Makes the bias `dtype`, and copies data or scales only if they are awkward views."""
     scale, bias = weight.scale, weight.bias
-    if weight.tiled or (weight.format.block_k and scale.stride(-1) != 1):
-        scale = scale.contiguous()
+    if not _has_dense_scale_rows(weight):
+        scale = scale.clone(memory_format=torch.contiguous_format)
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     return weight._replace(data=with_aligned_rows(weight.data, unit), scale=scale, bias=bias)
@@ -41,7 +49,8 @@ def outer_strides(tensor: Tensor, stacked: bool) -> tuple[int, int]:
 
 def weight_fields(weight: Projection) -> list[int]:
     """The struct `Weight`."""
-    stacked, fields = weight.data.dim() == 3, []
+    stacked = weight.data.dim() == 3
+    fields: list[int] = []
     for tensor in (weight.data, weight.scale, weight.global_scale, weight.bias):
         if tensor is None:
             fields += (0, 0, 0)

@@ -119,6 +119,12 @@ def _round_fp8(x: Tensor, scale: Tensor) -> Tensor:
     return encode_e4m3(x / scale).float() * scale
 
 
+def dynamic_scale(x: Tensor, scheme: str) -> Tensor:
+    """For `nvfp4` or `fp8_tensor` without an input scale: the one that just fits all of `x`."""
+    largest = x.abs().max().float().clamp(min=_TINY)
+    return largest / E2M1_MAX / E4M3_MAX if scheme == "nvfp4" else largest / E4M3_MAX
+
+
 def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
     """What float32 [M, K] activations become under an input scheme. This defines the schemes.
 
@@ -140,7 +146,7 @@ def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
         return (round_e2m1(x.unflatten(1, (-1, 32)) / scale) * scale).flatten(1)
     if scheme == "fp8_tensor":
         if input_scale is None:
-            input_scale = x.abs().max().clamp(min=_TINY) / E4M3_MAX
+            input_scale = dynamic_scale(x, scheme)
         return _round_fp8(x, input_scale.reshape(-1, 1))
     k = x.shape[1]
     width = {"fp8_token": k, "fp8_group": 128, "fp8_group_ue8m0": 128}[scheme]

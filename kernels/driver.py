@@ -30,6 +30,14 @@ def _call(name: str, *args: Any) -> Any:
     return results[0] if results else None
 
 
+def version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports; None on a machine without a GPU."""
+    if not torch.cuda.is_available() or torch.version.cuda is None:
+        return None
+    number = _call("cuDriverGetVersion")
+    return number // 1000, number % 1000 // 10
+
+
 @functools.cache
 def _context(index: int) -> Any:
     """The device's primary context, which torch uses too."""

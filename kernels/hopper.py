@@ -10,7 +10,7 @@ from torch import Tensor
 from fp4pass.kernels.arguments import Shape, aligned, prepare, weight_fields, with_aligned_rows
 from fp4pass.kernels.chip import Chip, multiprocessors
 from fp4pass.kernels.driver import Kernel, tensor_map
-from fp4pass.kernels.operands import Experts, Format, Projection
+from fp4pass.kernels.operands import Experts, Format, Groups, Projection
 
 STEP = 128
 
@@ -106,7 +106,7 @@ def _launch(
     x: Tensor,
     matrices: Sequence[Projection],
     activation: str,
-    groups: Tensor | None,
+    groups: Groups | None,
     tile: Tile,
     chip: Chip,
 ) -> Tensor:
@@ -116,7 +116,7 @@ def _launch(
     unit = min(map(_scale_unit, matrices))
     kernel = pipeline_kernel(shape, tile, len(matrices) == 2, groups is not None, unit, chip)
 
-    tiles = -(-first.n // rows) * (-(-tokens // tile.tokens) if groups is None else len(groups))
+    tiles = -(-first.n // rows) * -(-tokens // tile.tokens)
     slots = multiprocessors(x.device) * tile.resident
     if groups is None:
         blocks, streamed = split(tiles, -(-first.k // STEP), slots)
@@ -133,7 +133,7 @@ def _launch(
         fields += tensor_map(stack, (1, rows, STEP // 2))
     for weight in matrices:
         fields += weight_fields(weight)
-    fields += (tokens, tiles, streamed, 0 if groups is None else groups.data_ptr())
+    fields += (tokens, tiles, streamed, 0 if groups is None else groups.tiles.data_ptr())
     fields += (scratch.data_ptr(), scratch.data_ptr() + flag_bytes, out.data_ptr())
     kernel.launch(x.device, blocks, fields + [0] * (-len(fields) % 8))  # padded to 64 bytes
     return out
@@ -149,7 +149,9 @@ def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: 
 
     tokens = grouped.tile_tokens(ids.numel(), block.num_experts, most=128)
 
-    def matmul(x: Tensor, matrices: Sequence[Projection], activation: str, tiles: Tensor) -> Tensor:
-        return _launch(x, matrices, activation, tiles, grouped_tile(tokens), chip)
+    def matmul(
+        x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups
+    ) -> Tensor:
+        return _launch(x, matrices, activation, groups, grouped_tile(tokens), chip)
 
     return grouped.experts(matmul, tokens, hidden, ids, weights, block)

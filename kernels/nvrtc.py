@@ -7,7 +7,6 @@ import logging
 import os
 import tempfile
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +40,8 @@ def version() -> tuple[int, int] | None:
 
 @functools.cache
 def _sources() -> dict[str, bytes]:
-    files = resources.files("fp4pass.kernels").joinpath("cuda").iterdir()
-    named = {file.name: file for file in files if file.name.endswith((".cu", ".cuh"))}
-    return {name: named[name].read_bytes() for name in sorted(named)}
+    files = sorted(Path(__file__).with_name("cuda").glob("*.cu*"))
+    return {file.name: file.read_bytes() for file in files}
 
 
 def _output(program: Any, kind: str) -> bytes:

@@ -4,6 +4,7 @@ A linear layer maps K inputs to N outputs for M tokens. Experts add a leading E 
 Tensors may be views with any stride from expert to expert and from row to row.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,6 +50,14 @@ FP8_CHANNEL = Format("fp8_channel", 8, torch.float32, 1, None)
 FP8_BLOCK = Format("fp8_block", 8, torch.float32, 128, 128)
 
 
+class Packing(NamedTuple):
+    """A backend's own layout, and the sizes that its padding hides."""
+
+    layout: str
+    n: int
+    k: int
+
+
 class Projection(NamedTuple):
     """The map x -> x @ (data * scale * global_scale).T + bias."""
 
@@ -58,19 +67,20 @@ class Projection(NamedTuple):
     global_scale: Tensor | None = None  # float32 [(E,)] or [(E,) N]
     input_scale: Tensor | None = None  # float32 [(E,)], for schemes with a static input scale
     bias: Tensor | None = None  # [(E,) N]
+    packing: Packing | None = None  # if `data` and `scale` are in a backend's own layout instead
 
     @property
     def n(self) -> int:
-        return self.data.shape[-2]
+        return self.packing.n if self.packing else self.data.shape[-2]
 
     @property
     def k(self) -> int:
-        return self.data.shape[-1] * self.format.per_byte
+        return self.packing.k if self.packing else self.data.shape[-1] * self.format.per_byte
 
     @property
     def tiled(self) -> bool:
         """Whether the scales are laid out as tiling.py describes."""
-        return self.scale.dim() > self.data.dim()
+        return not self.packing and self.scale.dim() > self.data.dim()
 
     def untiled(self) -> "Projection":
         if not self.tiled:
@@ -81,8 +91,9 @@ class Projection(NamedTuple):
     def expert(self, index: int) -> "Projection":
         """One expert of a stack, as a dense projection."""
         optional = (self.global_scale, self.input_scale, self.bias)
-        rest = (None if tensor is None else tensor[index] for tensor in optional)
-        return Projection(self.format, self.data[index], self.scale[index], *rest)
+        global_scale, input_scale, bias = (None if t is None else t[index] for t in optional)
+        data, scale = self.data[index], self.scale[index]
+        return Projection(self.format, data, scale, global_scale, input_scale, bias)
 
 
 class Experts(NamedTuple):
@@ -100,3 +111,25 @@ class Experts(NamedTuple):
     @property
     def num_experts(self) -> int:
         return self.down.data.shape[0]
+
+    @property
+    def first(self) -> list[Projection]:
+        """Those of up and gate that there are, in that order."""
+        return [weight for weight in (self.up, self.gate) if weight is not None]
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [self.down, *self.first]
+
+    def of(self, projections: Sequence[Projection]) -> "Experts":
+        """The same block on other `projections`."""
+        down, up, gate, *_ = (*projections, None, None)
+        assert down is not None
+        return Experts(gate, up, down, self.activation)
+
+
+class Groups(NamedTuple):
+    """Rows sorted by expert: tile i is rows i * height and on, all of one expert."""
+
+    tiles: Tensor  # int32 [tiles, 2]: the expert, and the rows in use. Empty tiles come last.
+    height: int

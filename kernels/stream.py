@@ -164,7 +164,7 @@ def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: 
 
 def _project(x: Tensor, ids: Tensor, block: Experts, routing: Routing, chip: Chip) -> Tensor:
     """[T, H] to [T, top_k, I]. A slot whose id is out of range is left unwritten."""
-    matrices = [prepare(w, x.dtype, 8) for w in (block.up, block.gate) if w is not None]
+    matrices = [prepare(w, x.dtype, 8) for w in block.first]
     up = matrices[0]
     shape = Shape(up.format, up.n, up.k, x.dtype, up.tiled, block.activation)
     is_aligned, gated = all(map(_is_aligned, matrices)), block.gate is not None

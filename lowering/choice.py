@@ -1,15 +1,19 @@
 """Which kernel serves a layer, at each number of tokens: a pure function of problem and target."""
 
 import functools
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fp4pass.kernels.errors import Error
+from fp4pass.lowering import emulation, layouts
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import INPUT_SCHEMES
 from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal
 from fp4pass.lowering.targets import Target
 
 ACTIVATION_MODES = ("auto", "checkpoint", "16bit", "fp8")
+ANY_LAYOUT = "any"  # as a problem's layout: choose as if converting were free
 
 
 @dataclass(frozen=True)
@@ -18,14 +22,26 @@ class Step:
 
     min_tokens: int
     backend: str
-    scheme: str
+    scheme: str  # as `emulation.label` gives it
     evidence: Evidence
+    layout: str | None
+
+    @property
+    def precision(self) -> str:
+        return INPUT_SCHEMES[emulation.scheme_of(self.scheme)]
 
 
 @dataclass(frozen=True)
 class Choice:
     steps: tuple[Step, ...]
     rejected: tuple[tuple[str, Refusal], ...]  # each backend that serves no step, and why
+    hints: tuple[str, ...] = ()
+
+
+class _Candidate(NamedTuple):
+    backend: str
+    offer: Offer
+    fast_from: float  # tokens, given the layout that the weights are in
 
 
 @functools.cache
@@ -37,7 +53,7 @@ def choose(
 ) -> Choice:
     """At each token count, the first backend in order that is fast there."""
     rejected: dict[str, Refusal] = {}
-    candidates: list[tuple[str, Offer]] = []
+    candidates: list[_Candidate] = []
     for name in dict.fromkeys((*(allowed_backends or ()), *BACKENDS)):
         offers = _permitted_offers(name, problem, target, activations)
         if isinstance(offers, Refusal):
@@ -47,7 +63,7 @@ def choose(
         elif name == "reference" and allowed_backends is None and candidates:
             rejected[name] = "expands the weights on every call; only a last resort"
         else:
-            candidates += [(name, offer) for offer in offers]
+            candidates += [_Candidate(name, o, _fast_from(o, problem.layout)) for o in offers]
     if not candidates:
         reasons = "; ".join(f"{name}: {rejected[name]}" for name in allowed_backends or BACKENDS)
         raise Error(
@@ -56,8 +72,10 @@ def choose(
         )
     steps = _steps(candidates, strict_order=allowed_backends is not None)
     used = list(dict.fromkeys(step.backend for step in steps))
-    for name, _ in candidates:
-        if name not in used:
+    for name, _, fast_from in candidates:
+        if name not in used and fast_from == math.inf:
+            rejected[name] = f"would convert the weights from the {problem.layout} layout each call"
+        elif name not in used:
             rejected[name] = f"could run, but ranks below {' and '.join(used)}"
     return Choice(steps, tuple((name, rejected[name]) for name in BACKENDS if name in rejected))
 
@@ -89,24 +107,33 @@ def _permits(activations: str, declared: str, offer: Offer) -> bool:
     return offer.scheme == declared or (fp8_will_do and INPUT_SCHEMES[offer.scheme] == "fp8")
 
 
-def _steps(candidates: list[tuple[str, Offer]], strict_order: bool) -> tuple[Step, ...]:
-    """A user's order of backends holds even where a later one would be faster for few tokens.
+def _fast_from(offer: Offer, layout: str) -> float:
+    in_place = layout in (layouts.SHARED if offer.layout is None else (offer.layout,))
+    if in_place or layout == ANY_LAYOUT:
+        return offer.min_tokens
+    if offer.converts_from is None or layout not in layouts.SHARED:
+        return math.inf
+    return max(offer.min_tokens, offer.converts_from)
+
+
+def _steps(candidates: list[_Candidate], strict_order: bool) -> tuple[Step, ...]:
+    """A user's order of backends holds even where a later one would be faster.
 
     Only a kernel made for few tokens steps aside in either case, if there is another.
     """
 
-    def best(tokens: int) -> tuple[str, Offer]:
-        roomy = [c for c in candidates if c[1].max_tokens is None or tokens <= c[1].max_tokens]
-        roomy = roomy or candidates
+    def best(tokens: int) -> _Candidate:
+        roomy = [c for c in candidates if tokens <= (c.offer.max_tokens or math.inf)] or candidates
         if strict_order:
-            roomy = [c for c in roomy if c[0] == roomy[0][0]]
-        return next((c for c in roomy if tokens >= c[1].min_tokens), roomy[0])
+            roomy = [c for c in roomy if c.backend == roomy[0].backend]
+        return min(roomy, key=lambda c: max(c.fast_from, tokens))  # the first of those that tie
 
-    edges = {1, *(offer.min_tokens for _, offer in candidates)}
-    edges |= {offer.max_tokens + 1 for _, offer in candidates if offer.max_tokens is not None}
+    edges = {1, *(int(c.fast_from) for c in candidates if c.fast_from != math.inf)}
+    edges |= {c.offer.max_tokens + 1 for c in candidates if c.offer.max_tokens is not None}
     steps: list[Step] = []
     for tokens in sorted(edges):
-        name, offer = best(tokens)
-        if not steps or (steps[-1].backend, steps[-1].scheme) != (name, offer.scheme):
-            steps.append(Step(tokens, name, offer.scheme, offer.evidence))
+        name, offer, _ = best(tokens)
+        scheme = emulation.label(offer)
+        if not steps or (steps[-1].backend, steps[-1].scheme) != (name, scheme):
+            steps.append(Step(tokens, name, scheme, offer.evidence, offer.layout))
     return tuple(steps)

@@ -14,6 +14,7 @@ from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering.problem import Offer, Problem
 
 ExpertsKernel = Callable[[Tensor, Tensor, Tensor, Experts], Tensor]
+_MARK = "as_"  # a plan's "as_nvfp4" is NVFP4 activations, emulated
 
 
 def offers(weight_only: Offer, problem: Problem) -> list[Offer]:
@@ -22,10 +23,23 @@ def offers(weight_only: Offer, problem: Problem) -> list[Offer]:
     return [weight_only, emulated]
 
 
+def label(offer: Offer) -> str:
+    """The scheme as a plan names it, and as a backend receives it."""
+    return _MARK + offer.scheme if offer.emulated and offer.scheme != "16bit" else offer.scheme
+
+
+def scheme_of(label: str) -> str:
+    return label.removeprefix(_MARK)
+
+
+def is_weight_only(label: str) -> bool:
+    return label == "16bit" or label.startswith(_MARK)
+
+
 def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
     if scheme == "16bit":
         return x
-    return codec.round_input(x.float(), scheme, input_scale).to(x.dtype)
+    return codec.round_input(x.float(), scheme_of(scheme), input_scale).to(x.dtype)
 
 
 def experts(

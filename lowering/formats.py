@@ -73,6 +73,7 @@ class QuantWeight:
         self.global_scale = self._checked_factor("global_scale", global_scale, per_row=True)
         self.input_scale = self._checked_factor("input_scale", input_scale, per_row=False)
         self.input_scheme = self._checked_scheme(input_scheme)
+        self._check_scale_values()
 
     def __repr__(self) -> str:
         return f"QuantWeight({self.format}, shape={list(self.shape)}, input={self.input_scheme})"
@@ -104,6 +105,16 @@ class QuantWeight:
             raise Error(f"{name} has shape {list(factor.shape)}; expected {expected}")
         _check_finite(name, factor)
         return factor.contiguous()
+
+    def _check_scale_values(self) -> None:
+        """What some backends rely on, and the choice cannot see."""
+        if self.scale.is_meta:
+            return
+        if self.format == "nvfp4" and self.scale.view(torch.uint8).max() > 0x80:
+            raise Error("scale holds negative values, but NVFP4's block scales are unsigned")
+        declares_powers = self.format == "fp8_block" and self.input_scheme == "fp8_group_ue8m0"
+        if declares_powers and (self.scale.view(torch.int32) & 0x7FFFFF).any():
+            raise Error("the scales are declared to be powers of two (ue8m0), but are not")
 
     def _checked_scheme(self, scheme: str | None) -> str:
         if scheme is None:

@@ -1,12 +1,15 @@
 """The question put to each backend, and the form of its answer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from fp4pass.kernels.operands import Experts, Format, Projection
+from fp4pass.lowering import layouts
+from fp4pass.lowering.layouts import CHECKPOINT
 from fp4pass.lowering.targets import GPUS, Arch, Target
 
 # executed: run on this architecture against the reference. compiled: built for it, and the
@@ -24,21 +27,62 @@ class Problem:
     k: int
     dtype: torch.dtype
     input_scheme: str = "16bit"  # as the checkpoint declares it
-    num_experts: int = 0
-    top_k: int = 0
+    static_input: bool = False  # whether it has an input scale
+    global_scale: Literal["", "tensor", "row"] = ""
+    layout: str = CHECKPOINT
+    num_experts: int = 1
+    top_k: int = 1
     activation: str = ""  # empty for experts that are a single projection
+    gated: bool = False
 
     @staticmethod
     def of_linear(weight: Projection, dtype: torch.dtype, input_scheme: str = "16bit") -> "Problem":
-        return Problem("linear", weight.format, int(weight.n), int(weight.k), dtype, input_scheme)
+        return _problem("linear", [weight], dtype, input_scheme)
 
     @staticmethod
     def of_experts(
         block: Experts, top_k: int, dtype: torch.dtype, input_scheme: str = "16bit"
     ) -> "Problem":
-        format, n, k = block.down.format, int(block.down.n), int(block.down.k)
-        routing = int(block.num_experts), int(top_k)
-        return Problem("experts", format, n, k, dtype, input_scheme, *routing, block.activation)
+        return _problem(
+            *("experts", block.projections, dtype, input_scheme),
+            *(int(block.num_experts), int(top_k), block.activation, block.gate is not None),
+        )
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """The (N, K) of its products."""
+        return [(self.n, self.k), (self.k, self.n)][: 2 if self.activation else 1]
+
+    def tokens_for(self, rows: int) -> int:
+        """The tokens at which a weight, or the average expert's, meets that many rows."""
+        return -(-rows * self.num_experts // self.top_k)
+
+    def native_scheme(self) -> str:
+        """The declared scheme, or else the one that tensor cores pair with this format."""
+        if self.input_scheme != "16bit":
+            return self.input_scheme
+        if self.format.scale_dtype != torch.float32:
+            return self.format.name
+        return "fp8_group" if self.format.block_k else "fp8_token"
+
+
+def _problem(
+    op: Literal["linear", "experts"],
+    weights: Sequence[Projection],
+    dtype: torch.dtype,
+    input_scheme: str,
+    *routing: Any,
+) -> Problem:
+    first = weights[0]
+    ranks = {w.global_scale.dim() for w in weights if w.global_scale is not None}
+    per_row = (2 if op == "experts" else 1) in ranks
+    return Problem(
+        *(op, first.format, int(first.n), int(first.k), dtype, input_scheme),
+        all(weight.input_scale is not None for weight in weights),
+        "row" if per_row else "tensor" if ranks else "",
+        layouts.name_of(first),
+        *routing,
+    )
 
 
 @dataclass(frozen=True)
@@ -50,6 +94,8 @@ class Offer:
     min_tokens: int = 1  # the range in which it is the fast way
     max_tokens: int | None = None
     emulated: bool = False  # it rounds the activations, but gains no speed from that
+    layout: str | None = None  # the layout that it needs; None if it reads the shared ones
+    converts_from: int | None = None  # the tokens from which it wins even converting on each call
 
 
 Refusal = str  # a sentence, with the numbers in it
@@ -72,6 +118,28 @@ def own_evidence(arch: Arch) -> Evidence:
     if arch.name == "sm90":
         return "executed"
     return "compiled" if arch in GPUS else "declared"
+
+
+def provider_evidence(arch: Arch) -> Evidence:
+    """The evidence for a library's kernels, which we do not compile."""
+    return "executed" if arch.name == "sm90" else "declared"
+
+
+def refuse_tensor_cores(format: Format, arch: Arch) -> Refusal | None:
+    if format.scale_dtype == torch.float32:
+        return None if arch.has("fp8") else f"{arch.name} has no FP8 tensor cores"
+    kind = "FP4" if format.bits == 4 else "block-scaled"
+    if arch not in GPUS:
+        return f"{arch.name} is not known to have {kind} tensor cores"
+    return None if arch.has("fp4") else f"{arch.name} has no {kind} tensor cores"
+
+
+def refuse_widths(problem: Problem, n: int, k: int) -> Refusal | None:
+    for shape in problem.shapes:
+        for name, size, unit in zip("NK", shape, (n, k), strict=True):
+            if size % unit:
+                return f"{name}={size} is not a multiple of {unit}"
+    return None
 
 
 def refuse_dtype(dtype: torch.dtype, arch: Arch) -> Refusal | None:

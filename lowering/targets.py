@@ -98,8 +98,12 @@ def arch_of(device: torch.device) -> Arch:
 class Target:
     arch: Arch
     toolchain: Toolchain = CURRENT
+    is_here: bool = False  # whether its providers can be tried out before they are relied on
 
     @staticmethod
     def of(arch: Arch, assume_installed: bool = False) -> "Target":
         """`arch` with the tools of this machine, or with every tool at its current version."""
-        return Target(arch, CURRENT if assume_installed or arch == CPU else installed_toolchain())
+        if assume_installed or arch == CPU:
+            return Target(arch)
+        tools = installed_toolchain()
+        return Target(arch, tools, is_here=tools.driver is not None)

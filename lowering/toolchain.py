@@ -1,40 +1,71 @@
-"""The compilers that this machine has, which limit the architectures that it can build for."""
+"""The compilers, driver and libraries of a machine, which limit the kernels that it can run."""
 
 import functools
 import importlib.util
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from fp4pass.kernels import nvrtc
+from fp4pass.kernels import driver, nvrtc
+from fp4pass.lowering import providers
+
+if TYPE_CHECKING:
+    from fp4pass.lowering.targets import Arch
 
 Version = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Toolchain:
-    """Versions of the tools; None for one that is missing."""
-
-    triton: Version | None
-    ptxas: Version | None  # the newest that Triton assembles with
-    nvrtc: Version | None
-
-
-CURRENT = Toolchain(triton=(3, 9), ptxas=(13, 4), nvrtc=(13, 4))
-
-
-def parse_version(text: str) -> Version:
-    major, minor = text.split(".")[:2]
-    return int(major), int(minor)
 
 
 def show(version: Version) -> str:
     return f"{version[0]}.{version[1]}"
 
 
+@dataclass(frozen=True)
+class Toolchain:
+    """None stands for a tool that is missing. The defaults are everything, and current."""
+
+    triton: Version | None = (3, 9)
+    ptxas: Version | None = (13, 4)  # the newest that Triton assembles with
+    nvrtc: Version | None = (13, 4)
+    driver: Version | None = (13, 4)  # the newest CUDA that it supports
+    faults: tuple[tuple[str, str], ...] = ()  # backends whose provider is unfit, and why
+    marlin_ptx: Version = (13, 2)
+    deepgemm_has_sm120: bool = True
+
+    def fault(self, backend: str) -> str | None:
+        return dict(self.faults).get(backend)
+
+    def refuse_triton(self, arch: "Arch") -> str | None:
+        if self.ptxas is None:
+            return "Triton is not installed; pip install triton"
+        if self.ptxas < arch.min_cuda:
+            return (
+                f"Triton's ptxas {show(self.ptxas)} does not know {arch.name}; upgrade torch, or "
+                f"point TRITON_PTXAS_BLACKWELL_PATH at the ptxas of CUDA {show(arch.min_cuda)}"
+            )
+        return None
+
+
+CURRENT = Toolchain()
+
+
+def _parse(text: str) -> Version:
+    major, minor = text.split(".")[:2]
+    return int(major), int(minor)
+
+
 @functools.cache
 def installed_toolchain() -> Toolchain:
-    if importlib.util.find_spec("triton") is None:
-        return Toolchain(None, None, nvrtc.version())
-    import triton
+    version = ptxas = None
+    if importlib.util.find_spec("triton") is not None:
+        import triton
 
-    ptxas = triton.knobs.nvidia.ptxas_blackwell.version
-    return Toolchain(parse_version(triton.__version__), parse_version(ptxas), nvrtc.version())
+        version = _parse(triton.__version__)
+        ptxas = _parse(triton.knobs.nvidia.ptxas_blackwell.version)
+    return Toolchain(
+        triton=version,
+        ptxas=ptxas,
+        nvrtc=nvrtc.version(),
+        driver=driver.version(),
+        faults=tuple(providers.faults().items()),
+        marlin_ptx=providers.marlin_ptx(),
+        deepgemm_has_sm120=providers.deepgemm_has_sm120(),
+    )

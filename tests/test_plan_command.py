@@ -47,8 +47,9 @@ def config_only(folder, quantization=None, *args, **kwargs):
 def test_the_plan_is_what_tracing_the_loaded_model_gives(tmp_path, layout, family, settings):
     write(tmp_path, layout, family, **settings)
     edit_config(tmp_path, lambda config: config.update(dtype="bfloat16", use_cache=False))
-    model = fp4pass.load(tmp_path, "cpu", activations="checkpoint")
-    traced = fp4pass.explain(model, IDS, target="sm120", assume_installed=True).to_dict()
+    where = {"target": "sm120", "assume_installed": True}
+    model = fp4pass.load(tmp_path, "cpu", activations="checkpoint", **where)
+    traced = fp4pass.explain(model, IDS, **where).to_dict()
     from_weights = plan(tmp_path, "--activations", "checkpoint", target="sm120")
     (tmp_path / "model.safetensors").unlink()
     assert plan(tmp_path, "--activations", "checkpoint", target="sm120") == from_weights

@@ -5,7 +5,7 @@ import sys
 import torch
 import typer
 
-from fp4pass.cli import plan, run
+from fp4pass.cli import doctor, plan, run
 from fp4pass.cli.terminal import printable
 from fp4pass.kernels.errors import Error
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(plan.plan)
+app.command()(doctor.doctor)
 
 
 def main() -> None:

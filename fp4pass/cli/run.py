@@ -15,7 +15,6 @@ from fp4pass.cli.terminal import Activations, AllowedBackends, printable, show
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import planning
 from fp4pass.lowering.formats import FORMATS, format_named
-from fp4pass.modules import QuantExperts, QuantLinear
 from fp4pass.options import Options
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,10 +55,7 @@ def run(
     tokenizer = _tokenizer(model, network.config)
     if quantize is not None:
         with Console(stderr=True).status(f"Quantizing to {quantize}"):
-            fp4pass.quantize(network, quantize)
-        for module in network.modules():
-            if isinstance(module, QuantLinear | QuantExperts):
-                module.preferences = options.preferences.encode()
+            fp4pass.prepack(fp4pass.quantize(network, quantize), **given)
     device = network.device
     ids = _encode(tokenizer, prompt, max_new_tokens, network.config).to(device)
     show(planning.report(network, network.dtype, options.target(device)))

@@ -13,11 +13,12 @@ from transformers.utils.logging import tqdm
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import bypasses, files, inventory, planning, schemes
 from fp4pass.loading.files import Folder, Stored
-from fp4pass.loading.layers import Layer, slots
+from fp4pass.loading.layers import Layer, naming, slots
 from fp4pass.loading.quantizer import PackedConfig
 from fp4pass.loading.skeleton import Skeleton
 from fp4pass.lowering.targets import CPU, Arch, Target, arch_of
 from fp4pass.options import Options
+from fp4pass.packing import best_layout
 from fp4pass.report import Report
 
 log = logging.getLogger("fp4pass")
@@ -52,7 +53,7 @@ def load(
             folder, skeleton, found.plain, layers, device, dtype
         )
         progress = tqdm(layers, desc="Loading packed weights", disable=None if layers else True)
-        _install(model, progress, device, dtype, options)
+        _install(model, progress, device, dtype, options.target(device), options)
     if found.unused:
         parts = inventory.listing({".".join(name.split(".")[:2]) for name in found.unused})
         kind, count = type(model).__name__, len(found.unused)
@@ -94,10 +95,17 @@ def _declared_layers(skeleton: Skeleton) -> list[Layer]:
 
 
 def _install(
-    model: Any, layers: Iterable[Layer], device: torch.device, dtype: torch.dtype, options: Options
+    model: Any,
+    layers: Iterable[Layer],
+    device: torch.device,
+    dtype: torch.dtype,
+    target: Target,
+    options: Options,
 ) -> None:
     for layer in layers:
         packed = layer.build(model.get_submodule(layer.name), device, dtype, options.preferences)
+        with naming(layer.name):
+            packed.set_layout(best_layout(packed, dtype, target, options.preferences))
         model.set_submodule(layer.name, packed)
 
 
@@ -113,7 +121,7 @@ def _rehearse(
         for reader, attribute in bypasses.weight_uses(skeleton.model, layer.name, "weight"):
             if attribute in _CASTS:
                 raise Error(f"{layer.name} is quantized, but {reader} reads its weight directly")
-    _install(skeleton.model, layers, _META, dtype, options)
+    _install(skeleton.model, layers, _META, dtype, target, options)
     return planning.report(skeleton.model, dtype, target)
 
 

@@ -1,16 +1,13 @@
 """The choice for each packed layer of a model, without tracing the model."""
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from fp4pass import ops
 from fp4pass.kernels.errors import Error
-from fp4pass.loading.layers import Packed, is_layer, naming
-from fp4pass.lowering.problem import Problem
+from fp4pass.loading.layers import is_layer, naming
 from fp4pass.lowering.targets import Target
 from fp4pass.modules import QuantExperts, QuantLinear
 from fp4pass.options import Preferences
@@ -24,48 +21,14 @@ def report(model: nn.Module, dtype: torch.dtype, target: Target) -> Report:
     layers, skipped = [], []
     for name, module in model.named_modules():
         if isinstance(module, QuantLinear | QuantExperts):
-            top_k = _top_k(model, name) if isinstance(module, QuantExperts) else 0
+            top_k = _top_k(model, name) if isinstance(module, QuantExperts) else 1
             with naming(name):
-                for problem in _problems(module, dtype, top_k):
+                for problem in module.problems(dtype, top_k):
                     choice = ops.choose(problem, target, Preferences.decode(module.preferences))
                     layers.append(Layer(name, problem.op, problem.format.name, choice))
         elif name and ".activation." not in name and is_layer(module):
             skipped.append((name, "not quantized"))
     return Report(target.arch.name, list(dict.fromkeys(layers)), skipped)
-
-
-class _Recorder(TorchFunctionMode):
-    """Notes the problem of each canonical op instead of running it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.problems: list[Problem] = []
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if func not in ops.CANONICAL:
-            return func(*args, **(kwargs or {}))
-        *operands, input_scheme, _ = args
-        call = ops.CANONICAL[func].parse(operands)
-        self.problems.append(call.problem(input_scheme))
-        return call.empty()
-
-
-def _problems(module: Packed, dtype: torch.dtype, top_k: int) -> list[Problem]:
-    first = module if isinstance(module, QuantLinear) else module.up_proj
-    device = first.weight.device
-    inputs = [torch.empty(1, first.in_features, dtype=dtype, device=device)]
-    if top_k:
-        inputs += [torch.empty(1, top_k, dtype=t, device=device) for t in (torch.int64, dtype)]
-    recorder = _Recorder()
-    with torch.no_grad(), recorder:
-        module(*inputs)
-    return recorder.problems
 
 
 def _top_k(model: Any, name: str) -> int:

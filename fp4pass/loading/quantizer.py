@@ -10,7 +10,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4pass.kernels.errors import Error
-from fp4pass.modules import PackedWeight
+from fp4pass.state import PackedWeight
 
 _METHOD: Any = "fp4pass"
 

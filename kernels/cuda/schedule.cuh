@@ -12,7 +12,7 @@
 struct Work {
   i64 tokens;
   i64 tiles, streamed;
-  const int* groups;  // if GROUPED: for each tile of tokens, its expert, first token and count
+  const int* groups;  // if GROUPED: for each tile of tokens, its expert and how many there are
   u64* flags;         // [block, warp]
   float4* parts;      // [block, warp, sums / 4, lane]
 };
@@ -44,8 +44,9 @@ struct Schedule {
     }
     if (piece.tile >= work.tiles) return false;
     if (GROUPED) {
-      const int* group = work.groups + 3 * (piece.tile / ROW_BLOCKS);
-      piece.expert = group[0], piece.first_token = group[1], piece.tokens = group[2];
+      const int group = piece.tile / ROW_BLOCKS;
+      piece.expert = work.groups[2 * group], piece.tokens = work.groups[2 * group + 1];
+      piece.first_token = group * TOKENS;
       piece.row_tile = piece.tile % ROW_BLOCKS;
     } else {
       // Bands of 8 token tiles, so that blocks running together share both operands in L2.

@@ -1,34 +1,64 @@
 """Experts for many tokens, around any matrix kernel that can follow a table of tiles.
 
-The (token, slot) pairs are sorted by expert and their inputs gathered in that order. Each tile of
-the table is then up to `height` consecutive rows of one expert. Nothing is read on the host,
-and nothing is added atomically, so CUDA graphs capture it and results repeat bit for bit.
+The (token, slot) pairs are sorted by expert and their inputs gathered in that order, each expert's
+starting a new tile of rows. Nothing is read on the host, and nothing is added atomically, so CUDA
+graphs capture it and results repeat bit for bit.
 """
 
 from collections.abc import Callable, Sequence
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from fp4pass.kernels.operands import Experts, Projection
+import triton
+import triton.language as tl
+from fp4pass.kernels.operands import Experts, Groups, Projection
 
-# (rows, [up] or [up, gate], activation, tiles) -> rows. `tiles` is int32 [tiles, 3]: expert, first
-# row and number of rows. Unused tiles come last, and have no rows.
-Matmul = Callable[[Tensor, Sequence[Projection], str, Tensor], Tensor]
+# (rows, [up] or [up, gate], activation, groups) -> rows
+Matmul = Callable[[Tensor, Sequence[Projection], str, Groups], Tensor]
+
+
+@triton.jit
+def locate(
+    tiles: tl.tensor, tokens: tl.tensor, ROW_TILES: tl.constexpr, TOKENS: tl.constexpr
+) -> tl.tuple:
+    """A matrix kernel's expert, first token, number of tokens and tile of rows.
+
+    `tiles` is None for a dense product.
+    """
+    program = tl.program_id(0)
+    if tiles is None:
+        # Bands of 8 token tiles, so that programs running together share both operands in L2.
+        band, within = program // (8 * ROW_TILES), program % (8 * ROW_TILES)
+        height = tl.minimum(tl.cdiv(tokens, TOKENS) - 8 * band, 8)
+        tile, row_tile = 8 * band + within % height, within // height
+        expert, count = 0 * program, tl.minimum(tokens - tile * TOKENS, TOKENS)
+    else:
+        tile, row_tile = program // ROW_TILES, program % ROW_TILES
+        expert, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    return expert, tile.to(tl.int64) * TOKENS, count, row_tile
+
+
+@triton.jit
+def owner_of(tiles: tl.tensor, row: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+    """A row's expert, and whether the row is in use."""
+    if tiles is None:
+        expert, used = 0 * row, row >= 0
+    else:
+        entry = tiles + 2 * (row // HEIGHT)
+        expert, used = tl.load(entry), row % HEIGHT < tl.load(entry + 1)
+    return expert, used
 
 
 @triton.jit(do_not_specialize=["pairs"])
 def _sort(
     ids: tl.tensor,
     order: tl.tensor,
-    positions: tl.tensor,
     starts: tl.tensor,
     pairs: tl.tensor,
     STEP: tl.constexpr,
 ) -> None:
-    """Program e lists expert e's pairs from starts[e] on; positions[order[i]] = i."""
+    """Program e lists expert e's pairs in `order`, from starts[e] on."""
     expert = tl.program_id(0)
     before, first = tl.zeros((STEP,), tl.int32), 0
     while first < pairs:  # the interpreter of Triton 3.6 cannot take a range up to an argument
@@ -43,7 +73,6 @@ def _sort(
         mine = tl.load(ids + pair, mask=pair < pairs, other=-1) == expert
         position = end + tl.cumsum(mine.to(tl.int32)) - 1
         tl.store(order + position, pair, mask=mine)
-        tl.store(positions + pair, position, mask=mine)
         end += tl.sum(mine.to(tl.int32))
         first += STEP
     tl.store(starts + expert + 1, end)
@@ -54,6 +83,7 @@ def _gather(
     hidden: tl.tensor,
     rows: tl.tensor,
     tiles: tl.tensor,
+    positions: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
     hidden_stride: tl.tensor,
@@ -64,7 +94,7 @@ def _gather(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Program (i, j) works out tile i, and copies the j-th stretch of its rows."""
+    """Program (i, j) works out tile i, and copies the j-th stretch of each of its rows."""
     tile = tl.program_id(0)
     experts = tl.arange(0, PADDED_EXPERTS)
     firsts = tl.load(starts + experts, mask=experts < EXPERTS, other=0)
@@ -74,17 +104,20 @@ def _gather(
     owner = (within >= 0) & (within < spans)
     first = tl.sum(tl.where(owner, firsts + within * TOKENS, 0))
     count = tl.sum(tl.where(owner, tl.minimum(counts - within * TOKENS, TOKENS), 0))
+    offset = tl.arange(0, TOKENS)
+    row, pair = (
+        tile * TOKENS + offset,
+        tl.load(order + first + offset, mask=offset < count, other=0),
+    )
     if tl.program_id(1) == 0:
-        tl.store(tiles + 3 * tile, tl.sum(tl.where(owner, experts, 0)))
-        tl.store(tiles + 3 * tile + 1, first)
-        tl.store(tiles + 3 * tile + 2, count)
+        tl.store(tiles + 2 * tile, tl.sum(tl.where(owner, experts, 0)))
+        tl.store(tiles + 2 * tile + 1, count)
+        tl.store(positions + pair, row, mask=offset < count)
 
-    row = first + tl.arange(0, TOKENS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    token = tl.load(order + row, mask=row < first + count, other=0) // TOP_K
-    mask = (row < first + count)[:, None] & (column < K)
-    values = tl.load(hidden + token.to(tl.int64)[:, None] * hidden_stride + column, mask=mask)
-    tl.store(rows + row.to(tl.int64)[:, None] * K + column, values, mask=mask)
+    mask = (offset < count)[:, None] & (column < K)
+    values = tl.load(hidden + (pair // TOP_K).to(tl.int64)[:, None] * hidden_stride + column, mask)
+    tl.store(rows + row.to(tl.int64)[:, None] * K + column, values, mask)
 
 
 @triton.jit
@@ -114,9 +147,9 @@ def _combine(
     tl.store(out + token * N + column, total, mask=column < N)
 
 
-def tile_tokens(pairs: int, experts: int, most: int) -> int:
+def tile_tokens(pairs: int, experts: int, most: int, least: int = 16) -> int:
     """Room for a quarter more than the mean, so that most experts fit one tile."""
-    return int(min(max(16, triton.next_power_of_2(5 * pairs // (4 * experts))), most))
+    return int(min(max(least, triton.next_power_of_2(5 * pairs // (4 * experts))), most))
 
 
 def experts(
@@ -128,20 +161,20 @@ def experts(
     most_tiles = min(pairs, pairs // height + count)
     order, positions, starts, tiles = (
         ids.new_empty(shape, dtype=torch.int32)
-        for shape in ((pairs,), (pairs,), (count + 1,), (most_tiles, 3))
+        for shape in ((pairs,), (pairs,), (count + 1,), (most_tiles, 2))
     )
-    rows, out = hidden.new_empty((pairs, k)), hidden.new_empty((tokens, block.down.n))
+    rows, groups = hidden.new_empty((most_tiles * height, k)), Groups(tiles, height)
+    out = hidden.new_empty((tokens, block.down.n))
     with torch.cuda.device_of(hidden):
-        _sort[(count,)](ids, order, positions, starts, pairs, STEP=512 if pairs <= 2048 else 4096)
+        _sort[(count,)](ids, order, starts, pairs, STEP=512 if pairs <= 2048 else 4096)
         columns = 8192 // height
         _gather[(most_tiles, triton.cdiv(k, columns))](
-            *(hidden, rows, tiles, order, starts, hidden.stride(0)),
+            *(hidden, rows, tiles, positions, order, starts, hidden.stride(0)),
             *(k, top_k, count, triton.next_power_of_2(count), height, columns),
         )
         if block.up is not None:
-            matrices = [w for w in (block.up, block.gate) if w is not None]
-            rows = matmul(rows, matrices, block.activation, tiles)
-        rows = matmul(rows, [block.down], "none", tiles)
+            rows = matmul(rows, block.first, block.activation, groups)
+        rows = matmul(rows, [block.down], "none", groups)
         _combine[(tokens, triton.cdiv(block.down.n, 1024))](
             rows, out, ids, weights, positions, block.down.n, top_k, count, COLUMNS=1024
         )

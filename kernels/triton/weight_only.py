@@ -1,42 +1,25 @@
 """The portable weight-only kernel: every format and legal shape, dense and grouped."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from fp4pass.kernels.arguments import prepare, scaling, with_aligned_rows
+import triton
+import triton.language as tl
+from fp4pass.kernels.arguments import scaling, with_aligned_rows
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.operands import Experts, Format, Projection
+from fp4pass.kernels.operands import Experts, Format, Groups, Projection
 from fp4pass.kernels.triton import grouped
+from fp4pass.kernels.triton.grouped import locate
 from fp4pass.kernels.triton.weights import (
     accumulate,
-    activate,
-    finish,
     load_columns,
-    weight_argument,
+    output,
+    weight_arguments,
 )
-
-
-@triton.jit
-def locate(
-    tiles: tl.tensor, tokens: tl.tensor, ROW_TILES: tl.constexpr, TOKENS: tl.constexpr
-) -> tl.tuple:
-    """This program's expert, first token, number of tokens and tile of rows."""
-    program = tl.program_id(0)
-    if tiles is None:
-        # Bands of 8 token tiles, so that programs running together share both operands in L2.
-        band, within = program // (8 * ROW_TILES), program % (8 * ROW_TILES)
-        height = tl.minimum(tl.cdiv(tokens, TOKENS) - 8 * band, 8)
-        first, row_tile = (8 * band + within % height) * TOKENS, within // height
-        expert, count = 0 * program, tl.minimum(tokens - first, TOKENS)
-    else:
-        entry, row_tile = tiles + 3 * (program // ROW_TILES), program % ROW_TILES
-        expert, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    return expert, first.to(tl.int64), count, row_tile
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -74,11 +57,7 @@ def _matmul(
         if gate is not None:
             gates = accumulate(gates, xs, gate, expert, rows, k, K, BITS, SCALING, TILED)
 
-    ups = finish(ups, up, expert, rows, SCALING)
-    if gate is None:
-        values = activate(ups, None, ACTIVATION)
-    else:
-        values = activate(finish(gates, gate, expert, rows, SCALING), ups, ACTIVATION)
+    values = output(ups, gates, up, gate, expert, rows, SCALING, ACTIVATION)
     mask = (token < count)[None, :] & (row < N)[:, None]
     tl.store(out + (first + token)[None, :] * N + row[:, None], values, mask=mask)
 
@@ -110,17 +89,18 @@ def _launch(
     x: Tensor,
     matrices: Sequence[Projection],
     activation: str,
-    tiles: Tensor | None,
-    tokens_per_tile: int,
+    groups: Groups | None,
     chip: Chip,
 ) -> Tensor:
     x, first = with_aligned_rows(x, x.itemsize), matrices[0]
-    up, gate, *_ = (*(weight_argument(prepare(w, x.dtype, 1)) for w in matrices), None)
-    tile = choose_tile(tokens_per_tile, first.format, x.dtype, len(matrices), chip)
-    token_tiles = triton.cdiv(x.shape[0], tile.tokens) if tiles is None else tiles.shape[0]
+    up, gate = weight_arguments(matrices, x.dtype)
+    height = min(max(16, triton.next_power_of_2(len(x))), _most_tokens(chip))
+    tile = choose_tile(
+        groups.height if groups else height, first.format, x.dtype, len(matrices), chip
+    )
     out = x.new_empty((x.shape[0], first.n))
-    _matmul[(token_tiles * triton.cdiv(first.n, tile.rows),)](
-        *(x, out, up, gate, tiles, x.shape[0], x.stride(0)),
+    _matmul[(triton.cdiv(len(x), tile.tokens) * triton.cdiv(first.n, tile.rows),)](
+        *(x, out, up, gate, groups and groups.tiles, len(x), x.stride(0)),
         N=first.n,
         K=first.k,
         BITS=first.format.bits,
@@ -137,15 +117,10 @@ def _launch(
 
 
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
-    tokens = min(max(16, triton.next_power_of_2(x.shape[0])), _most_tokens(chip))
     with torch.cuda.device_of(x):
-        return _launch(x, [weight], "none", None, tokens, chip)
+        return _launch(x, [weight], "none", None, chip)
 
 
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:
-    tokens = grouped.tile_tokens(ids.numel(), block.num_experts, _most_tokens(chip))
-
-    def matmul(x: Tensor, matrices: Sequence[Projection], activation: str, tiles: Tensor) -> Tensor:
-        return _launch(x, matrices, activation, tiles, tokens, chip)
-
-    return grouped.experts(matmul, tokens, hidden, ids, weights, block)
+    height = grouped.tile_tokens(ids.numel(), block.num_experts, _most_tokens(chip))
+    return grouped.experts(partial(_launch, chip=chip), height, hidden, ids, weights, block)

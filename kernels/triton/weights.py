@@ -4,13 +4,15 @@ The decoding is cuda/decode.cuh's, which has the derivations. It works on bytes,
 type, which Triton refuses on GPUs before sm89.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 import triton
 import triton.language as tl
-from torch import Tensor, uint8
-
-from fp4pass.kernels.arguments import outer_strides
+from fp4pass.kernels.arguments import outer_strides, prepare
 from fp4pass.kernels.operands import Projection
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -29,13 +31,23 @@ class Weight(NamedTuple):
     bias: Strided | tuple[()]
 
 
-def weight_argument(weight: Projection) -> Weight:
-    def strided(tensor: Tensor) -> Strided:
-        base = tensor.view(uint8) if tensor.itemsize == 1 else tensor
-        return Strided(base, *outer_strides(tensor, stacked=weight.data.dim() == 3))
+def strided(tensor: Tensor, stacked: bool) -> Strided:
+    base = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return Strided(base, *outer_strides(tensor, stacked))
 
-    optional = (() if t is None else strided(t) for t in (weight.global_scale, weight.bias))
-    return Weight(strided(weight.data), strided(weight.scale), *optional)
+
+def weight_arguments(
+    matrices: Sequence[Projection], dtype: torch.dtype
+) -> tuple[Weight, Weight | None]:
+    """Up, and gate if there is one."""
+
+    def argument(w: Projection) -> Weight:
+        stacked = w.data.dim() == 3
+        optional = (() if t is None else strided(t, stacked) for t in (w.global_scale, w.bias))
+        return Weight(strided(w.data, stacked), strided(w.scale, stacked), *optional)
+
+    up, *gate = (argument(prepare(weight, dtype, 1)) for weight in matrices)
+    return up, gate[0] if gate else None
 
 
 @triton.jit
@@ -220,3 +232,23 @@ def activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
     if up is not None:
         gate *= up
     return gate
+
+
+@triton.jit
+def output(
+    ups: tl.tensor,
+    gates: tl.tensor,
+    up: tl.tuple,
+    gate: tl.tuple,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    SCALING: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    """From sums [rows, tokens] to results. `gate` may be None."""
+    ups = finish(ups, up, expert, rows, SCALING)
+    if gate is None:
+        values = activate(ups, None, ACTIVATION)
+    else:
+        values = activate(finish(gates, gate, expert, rows, SCALING), ups, ACTIVATION)
+    return values

@@ -8,7 +8,14 @@ from fp4pass.kernels import hopper, stream
 from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering import emulation
-from fp4pass.lowering.problem import Offer, Problem, Refusal, own_evidence, refuse_dtype
+from fp4pass.lowering.problem import (
+    Offer,
+    Problem,
+    Refusal,
+    own_evidence,
+    refuse_dtype,
+    refuse_widths,
+)
 from fp4pass.lowering.targets import Arch, Target, arch_named
 from fp4pass.lowering.toolchain import show
 
@@ -27,10 +34,8 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         return refusal
     if not arch.has("bf16"):
         return f"{arch.name} lacks the m16n8k16 matrix instruction, which came with sm80"
-    widths = {"K": problem.k, "H": problem.n} if problem.activation else {"K": problem.k}
-    for name, width in widths.items():
-        if width % 8:
-            return f"{name}={width} is not a multiple of 8"
+    if refusal := refuse_widths(problem, n=1, k=8):
+        return refusal
     if nvrtc is None:
         return "NVRTC was not found; install a CUDA build of torch"
     if nvrtc < (needed := arch_named(arch.binary).min_cuda):
@@ -44,8 +49,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
 
 def _has_pipeline(problem: Problem, arch: Arch) -> bool:
     """Whether the kernel for many tokens takes every projection of the layer."""
-    shapes = [(problem.n, problem.k), (problem.k, problem.n)][: 2 if problem.activation else 1]
-    return all(hopper.fits(problem.format, problem.dtype, n, k, arch) for n, k in shapes)
+    return all(hopper.fits(problem.format, problem.dtype, *shape, arch) for shape in problem.shapes)
 
 
 def _few_tokens(problem: Problem) -> int:

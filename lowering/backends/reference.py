@@ -6,17 +6,18 @@ from torch import Tensor
 from fp4pass.kernels import reference
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.lowering import emulation
 from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal
 from fp4pass.lowering.targets import Arch, Target
 
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     evidence: Evidence = "executed" if target.arch.name in ("cpu", "sm90") else "declared"
-    return [Offer("16bit", evidence), Offer(problem.input_scheme, evidence, emulated=True)]
+    return emulation.offers(Offer("16bit", evidence), problem)
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
-    return reference.linear(x, weight, scheme)
+    return reference.linear(x, weight, emulation.scheme_of(scheme))
 
 
 def experts(
@@ -27,4 +28,4 @@ def experts(
             "the reference backend reads the routing on the host, so a CUDA graph cannot capture "
             "its experts; use bfloat16 or float16 and another backend, or no CUDA graphs"
         )
-    return reference.experts(hidden, ids, weights, block, scheme)
+    return reference.experts(hidden, ids, weights, block, emulation.scheme_of(scheme))

@@ -1,41 +1,64 @@
-"""Our Triton kernels, which read the checkpoint's layout."""
+"""Our Triton kernels, on the checkpoint's layout: weight-only, and on FP8 and FP4 tensor cores."""
 
+import torch
 from torch import Tensor
 
 from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering import emulation
-from fp4pass.lowering.problem import Offer, Problem, Refusal, own_evidence, refuse_dtype
+from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal, own_evidence, refuse_dtype
 from fp4pass.lowering.targets import Arch, Target
-from fp4pass.lowering.toolchain import show
+
+# Where `tl.dot_scaled` compiles to a block-scaled instruction, by (format, input scheme): from
+# Triton 3.6 on, and also from 3.8 on. Elsewhere it fails, or quietly multiplies in bf16.
+_BLOCK_SCALED = {
+    ("nvfp4", "nvfp4"): ("sm100 sm103 sm120", "sm110 sm121"),
+    ("mxfp4", "mxfp4"): ("sm100 sm103 sm120", "sm110 sm121"),
+    ("mxfp8", "mxfp8"): ("sm100 sm103 sm120", "sm110 sm121"),
+    ("mxfp4", "mxfp8"): ("sm100 sm103", ""),
+}
+_FLOAT_SCALED = ("fp8_tensor", "fp8_token", "fp8_group", "fp8_group_ue8m0")
 
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
-    arch, ptxas = target.arch, target.toolchain.ptxas
-    if refusal := refuse_dtype(problem.dtype, arch):
+    arch = target.arch
+    if refusal := refuse_dtype(problem.dtype, arch) or target.toolchain.refuse_triton(arch):
         return refusal
-    if ptxas is None:
-        return "Triton is not installed; pip install triton"
-    if ptxas < arch.min_cuda:
-        return (
-            f"Triton's ptxas {show(ptxas)} does not know {arch.name}; upgrade torch, or point "
-            f"TRITON_PTXAS_BLACKWELL_PATH at the ptxas of CUDA {show(arch.min_cuda)} or later"
-        )
-    return emulation.offers(Offer("16bit", own_evidence(arch)), problem)
+    # No Triton that the tests run has a ptxas for sm107.
+    evidence: Evidence = "declared" if arch.name == "sm107" else own_evidence(arch)
+    schemes = dict.fromkeys([problem.native_scheme(), "mxfp8"])
+    native = [s for s in schemes if _has_tensor_cores(problem, s, target)]
+    quantized = [Offer(s, evidence, min_tokens=problem.tokens_for(17)) for s in native]
+    weight_only, emulated = emulation.offers(Offer("16bit", evidence), problem)
+    return [*quantized, weight_only, *([] if emulated.scheme in native else [emulated])]
+
+
+def _has_tensor_cores(problem: Problem, scheme: str, target: Target) -> bool:
+    whole_batch_scale = scheme in ("nvfp4", "fp8_tensor") and not problem.static_input
+    if problem.op == "experts" and whole_batch_scale:
+        return False
+    if problem.format.scale_dtype == torch.float32:
+        return scheme in _FLOAT_SCALED and target.arch.has("fp8")
+    always, recent = _BLOCK_SCALED.get((problem.format.name, scheme), ("", ""))
+    is_recent = (target.toolchain.triton or (0, 0)) >= (3, 8)
+    return target.arch.name in f"{always} {recent if is_recent else ''}".split()
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
-    from fp4pass.kernels.triton import weight_only
+    from fp4pass.kernels.triton import scaled, weight_only
 
-    x = emulation.round_input(x, scheme, weight.input_scale)
-    return weight_only.linear(x, weight, arch)
+    if not emulation.is_weight_only(scheme):
+        return scaled.linear(x, weight, scheme, arch)
+    return weight_only.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
 
 
 def experts(
     hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
 ) -> Tensor:
-    from fp4pass.kernels.triton import weight_only
+    from fp4pass.kernels.triton import scaled, weight_only
 
     def kernel(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts) -> Tensor:
         return weight_only.experts(hidden, ids, weights, block, arch)
 
+    if not emulation.is_weight_only(scheme):
+        return scaled.experts(hidden, ids, weights, block, scheme, arch)
     return emulation.experts(kernel, hidden, ids, weights, block, scheme)

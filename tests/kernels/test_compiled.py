@@ -11,9 +11,11 @@ from helpers import experts_block, projection, random_experts, random_routing, r
 from offline import compiling_for
 
 from fp4pass.kernels import driver, hopper, nvrtc, stream
-from fp4pass.kernels.triton import weight_only
+from fp4pass.kernels.triton import scaled, weight_only
+from fp4pass.lowering.backends import triton as triton_backend
 from fp4pass.lowering.formats import FORMATS
-from fp4pass.lowering.targets import ARCHS, GPUS, arch_named
+from fp4pass.lowering.problem import Problem
+from fp4pass.lowering.targets import ARCHS, GPUS, Target, arch_named
 from fp4pass.lowering.toolchain import installed_toolchain
 
 pytestmark = pytest.mark.skipif(nvrtc.version() is None, reason="this torch brings no NVRTC")
@@ -25,10 +27,13 @@ def spread_over(archs, count):
     """Every case on sm90, and `count` of them on each other architecture, in turn."""
     params = []
     for i, arch in enumerate(archs):
+        marks = [pytest.mark.quick] if arch.name == "sm110" else []  # which needs a recent Triton
         turn = [CASES[(5 * (count * i + j)) % len(CASES)] for j in range(count)]
         for format, dtype in CASES if arch.name == "sm90" else turn:
             dtype = dtype if arch.has("bf16") else FP16
-            params.append(pytest.param(arch, format, dtype, id=f"{arch.name}-{format}-{dtype}"))
+            params.append(
+                pytest.param(arch, format, dtype, id=f"{arch.name}-{format}-{dtype}", marks=marks)
+            )
     return params
 
 
@@ -121,3 +126,47 @@ def test_triton(arch, format, dtype):
     if arch.has("wgmma") or arch.has("tcgen05"):
         instruction = "wgmma.mma_async" if arch.has("wgmma") else "tcgen05.mma"
     assert all(instruction in kernel.asm["ptx"] for kernel in products)
+
+
+QUANTIZED = [
+    ("nvfp4", "nvfp4"),
+    ("mxfp4", "mxfp4"),
+    ("mxfp4", "mxfp8"),
+    ("mxfp8", "mxfp8"),
+    ("fp8_block", "fp8_group"),
+    ("fp8_channel", "fp8_token"),
+]
+
+
+def quantized_cases():
+    """All that the choice can pick with the installed Triton, but one FP8 case on most GPUs."""
+    for i, arch in enumerate(GPUS):
+        for format, scheme in (
+            QUANTIZED if arch.name == "sm90" else [*QUANTIZED[:4], QUANTIZED[4 + i % 2]]
+        ):
+            problem = Problem("linear", FORMATS[format], 512, 1024, BF16, scheme)
+            offers = triton_backend.offers(problem, Target.of(arch))
+            if not isinstance(offers, str) and any(
+                o.scheme == scheme and not o.emulated for o in offers
+            ):
+                marks = [pytest.mark.quick] if arch.name in ("sm110", "sm121") else []
+                yield pytest.param(
+                    arch, format, scheme, id=f"{arch.name}-{format}-{scheme}", marks=marks
+                )
+
+
+@pytest.mark.parametrize(("arch", "format", "scheme"), list(quantized_cases()))
+def test_triton_with_quantized_activations(arch, format, scheme):
+    """Triton quietly multiplies in bf16 where it lacks the instruction, so look for it."""
+    weight = projection(random_weight(format, 512, 1024, input_scale=0.01))
+    block = experts_block(random_experts(format, 2, 512, 512, input_scale=0.01))
+    with compiling_for(arch) as kernels:
+        scaled.linear(torch.empty(300, 1024, dtype=BF16), weight, scheme, arch)
+        scaled.experts(
+            torch.empty(40, 512, dtype=BF16), *random_routing(40, 2, 2), block, scheme, arch
+        )
+    assert all(kernel.metadata.shared <= arch.shared_memory for kernel in kernels)
+    products = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "_matmul"]
+    fp8 = r"mma\S*\.(e4m3\.e4m3|kind::f8f6f4)"
+    instruction = fp8 if format.startswith("fp8") else r"mma\S*\.block_scale"
+    assert len(products) == 3 and all(re.search(instruction, ptx) for ptx in products)

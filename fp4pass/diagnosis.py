@@ -1,0 +1,78 @@
+"""Runs every kernel that is legal on a device against the reference."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4pass import samples
+from fp4pass.calls import Call, ExpertsCall, LinearCall
+from fp4pass.kernels.operands import Experts
+from fp4pass.lowering import providers
+from fp4pass.lowering.backends import BACKENDS
+from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
+from fp4pass.lowering.problem import Offer
+from fp4pass.lowering.targets import CPU, Target, arch_of
+from fp4pass.modules import QuantLinear
+
+_USUAL_SCHEMES = {"fp8_channel": "fp8_token", "fp8_block": "fp8_group"}  # else the format's name
+_INPUT_SCALES = {"nvfp4": 0.004, "fp8_tensor": 0.03}
+_TOKENS = (1, 160)  # on both sides of each backend's own thresholds
+# Rounding to bf16 costs about 0.003. Experts round their hidden activations before quantizing them,
+# which moves a few codes by a whole step.
+_LINEAR_BOUND, _EXPERTS_BOUNDS = 0.008, {"16bit": 0.01, "fp8": 0.025, "fp4": 0.08}
+
+
+@dataclass(frozen=True)
+class Check:
+    backend: str
+    op: str
+    format: str
+    offer: Offer
+    run: Callable[[], float]  # the largest relative error
+
+    @property
+    def bound(self) -> float:
+        precision = INPUT_SCHEMES[self.offer.scheme]
+        return _LINEAR_BOUND if self.op == "linear" else _EXPERTS_BOUNDS[precision]
+
+
+def checks(device: torch.device) -> Iterator[Check]:
+    target = Target.of(arch_of(device))
+    dtype = torch.bfloat16 if target.arch.has("bf16") else torch.float16
+    for format in FORMATS:
+        scheme = _USUAL_SCHEMES.get(format, format)
+        for calls in _calls(format, scheme, dtype, device):
+            problem = calls[0].problem(scheme)
+            for name, backend in BACKENDS.items():
+                offers = backend.offers(problem, target)
+                if isinstance(offers, str) or providers.load_fault(name):
+                    continue
+                for offer in offers:
+                    if not offer.emulated and (name != "reference" or target.arch == CPU):
+                        run = functools.partial(_error, calls, name, offer)
+                        yield Check(name, problem.op, format, offer, run)
+
+
+def _calls(format: str, scheme: str, dtype: torch.dtype, device: torch.device) -> list[list[Call]]:
+    declared = {"device": device, "input_scheme": scheme, "input_scale": _INPUT_SCALES.get(scheme)}
+    weight = samples.random_weight(format, 384, 512, **declared)  # type: ignore[arg-type]
+    linear = QuantLinear(weight, torch.randn(384, device=device)).to(dtype).projection()
+    stacks = samples.random_experts(format, 4, 512, 256, **declared).projections()  # type: ignore[arg-type]
+    block = Experts(None, None, stacks[0], "silu").of(stacks)
+    inputs = [torch.randn(tokens, 512, dtype=dtype, device=device) for tokens in _TOKENS]
+    return [
+        [LinearCall(x, linear) for x in inputs],
+        [ExpertsCall(x, *samples.random_routing(len(x), 4, 2, device), block) for x in inputs],
+    ]
+
+
+def _error(calls: list[Call], backend: str, offer: Offer) -> float:
+    arch, errors = arch_of(calls[0].x.device), []
+    plan = "/".join(filter(None, (f"1:{backend}", offer.scheme, offer.layout)))
+    for call in calls:
+        exact: Tensor = call._replace(x=call.x.float()).run(f"1:reference/{offer.scheme}", arch)
+        errors.append((call.run(plan, arch).float() - exact).norm() / exact.norm())
+    return float(torch.stack(errors).max())

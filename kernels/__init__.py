@@ -1,1 +1,0 @@
-"""Tensors in, tensors out: the plain-torch reference, the CUDA kernels and the Triton kernels."""

@@ -1,0 +1,143 @@
+"""Quantizes activations for the FP8 and FP4 tensor cores. `codec.round_input` is the definition."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from fp4pass.kernels import codec
+from fp4pass.kernels.arguments import with_aligned_rows
+from fp4pass.kernels.operands import Groups, Projection
+from fp4pass.kernels.triton.grouped import owner_of
+from fp4pass.kernels.triton.weights import decode_e8m0
+
+# The columns that share a scale, for the schemes that have blocks.
+BLOCKS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8_group": 128, "fp8_group_ue8m0": 128}
+
+
+class Quantized(NamedTuple):
+    """x is about data * scale * global_scale."""
+
+    data: Tensor  # uint8 [M, K / 2] or E4M3 [M, K]
+    scale: Tensor  # [M, blocks], or tiled: E4M3, E8M0 or float32. Without blocks, [M, 1].
+    global_scale: Tensor | None  # for NVFP4: float32 [], or [E] for rows sorted by expert
+
+
+@triton.jit
+def _ceil_e8m0(x: tl.tensor) -> tl.tensor:
+    return tl.minimum((x.to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23, 254)
+
+
+@triton.jit
+def _encode_e4m3(x: tl.tensor) -> tl.tensor:
+    return tl.clamp(x, -448.0, 448.0, tl.PropagateNan.ALL).to(tl.float8e4nv)
+
+
+@triton.jit
+def _encode_e2m1(x: tl.tensor) -> tl.tensor:
+    """Counts the midpoints passed. A tie passes one only if that leads to an even code."""
+    size = tl.abs(x)
+    code = (size > 0.25).to(tl.uint8) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
+    code = code + (size > 2.5) + (size >= 3.5) + (size > 5.0) + 8 * (x < 0).to(tl.uint8)
+    even, odd = tl.split(tl.reshape(code, (x.numel // 2, 2)))
+    return even | odd << 4
+
+
+@triton.jit
+def _quantize(
+    x: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    static: tl.tensor,
+    tiles: tl.tensor,
+    x_stride: tl.tensor,
+    scale_row_stride: tl.tensor,
+    scale_block_stride: tl.tensor,
+    K: tl.constexpr,
+    SCHEME: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Program (i, j) takes the j-th STEP columns of row i. One STEP covers a per-token scale."""
+    row = tl.program_id(0).to(tl.int64)
+    expert, used = owner_of(tiles, row, HEIGHT)
+    if not used:
+        return
+    block = tl.program_id(1) * (STEP // BLOCK) + tl.arange(0, STEP // BLOCK)[:, None]
+    column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    values = tl.load(x + row * x_stride + column, mask=column < K, other=0.0).to(tl.float32)
+    largest = tl.max(tl.abs(values), 1, keep_dims=True)
+
+    if SCHEME == "nvfp4":
+        factor = tl.load(static + expert)
+        stored = _encode_e4m3(tl.maximum(tl.div_rn(largest, 6 * factor), 2.0**-9))
+        step = stored.to(tl.float32) * factor
+    elif SCHEME == "mxfp4":
+        stored = tl.minimum(tl.div_rn(largest, 3.5).to(tl.int32, bitcast=True) >> 23, 254)
+        step = decode_e8m0(stored)
+    elif SCHEME == "fp8_tensor":
+        stored = step = tl.full(largest.shape, 0, tl.float32) + tl.load(static + expert)
+    else:
+        stored = step = tl.div_rn(tl.maximum(largest, 1e-30), 448.0)
+        if SCHEME == "mxfp8" or SCHEME == "fp8_group_ue8m0":
+            step = decode_e8m0(_ceil_e8m0(step))
+            stored = _ceil_e8m0(stored) if SCHEME == "mxfp8" else step
+
+    if TILED:
+        offset = row // 128 * scale_row_stride + row % 32 * 16 + row % 128 // 32 * 4
+        offset += block // 4 * 512 + block % 4
+    else:
+        offset = row * scale_row_stride + block * scale_block_stride
+    tl.store(scales + offset, stored, mask=block * BLOCK < K)
+    values = tl.div_rn(values, tl.broadcast_to(step, values.shape))
+    if SCHEME == "nvfp4" or SCHEME == "mxfp4":
+        byte = tl.program_id(1) * (STEP // 2) + tl.arange(0, STEP // 2)
+        tl.store(data + row * (K // 2) + byte, _encode_e2m1(values), mask=byte < K // 2)
+    else:
+        tl.store(data + row * K + column, _encode_e4m3(values), mask=column < K)
+
+
+def static_scale(x: Tensor, scheme: str, matrices: Sequence[Projection]) -> Tensor | None:
+    """The scale that is not per block. Gate and up share an input, so they take the larger."""
+    if scheme not in ("nvfp4", "fp8_tensor"):
+        return None
+    given = [weight.input_scale for weight in matrices if weight.input_scale is not None]
+    if not given:
+        return codec.dynamic_scale(x, scheme)
+    return given[0].contiguous() if len(given) == 1 else torch.maximum(*given)
+
+
+def quantize(
+    x: Tensor,
+    scheme: str,
+    static: Tensor | None,
+    groups: Groups | None = None,
+    order: Literal["rows", "columns", "tiles"] = "rows",
+) -> Quantized:
+    """`order` is that of the scales. By columns, each column starts on 16 bytes."""
+    x = with_aligned_rows(x, x.itemsize)
+    (m, k), fp4 = x.shape, scheme in ("nvfp4", "mxfp4")
+    block = BLOCKS.get(scheme, triton.next_power_of_2(k))
+    blocks, step = triton.cdiv(k, block), max(block, min(2048, triton.next_power_of_2(k)))
+    kinds = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.uint8, "mxfp8": torch.uint8}
+    dtype = kinds.get(scheme, torch.float32)
+    if order == "tiles":  # the padding is read too
+        shape = (triton.cdiv(m, 128), triton.cdiv(blocks, 4), 32, 4, 4)
+        scale = x.new_zeros(shape, dtype=torch.uint8).view(dtype)
+    elif order == "columns":
+        scale = x.new_empty((blocks, triton.cdiv(m, 4) * 4), dtype=dtype).T[:m]
+    else:
+        scale = x.new_empty((m, blocks), dtype=dtype)
+    data = x.new_empty((m, k // 2 if fp4 else k), dtype=torch.uint8 if fp4 else torch.float8_e4m3fn)
+    with torch.cuda.device_of(x):
+        _quantize[(m, triton.cdiv(k, step))](
+            *(x, data, scale, static, groups and groups.tiles, x.stride(0), *scale.stride()[:2]),
+            *(k, scheme, block, order == "tiles", groups.height if groups else 0, step),
+            num_warps=min(16, max(1, step // 512)),
+        )
+    return Quantized(data, scale, static if scheme == "nvfp4" else None)

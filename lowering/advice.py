@@ -1,0 +1,74 @@
+"""What the choice would be if something were different: the layout to pack for, and hints."""
+
+import dataclasses
+import functools
+
+from fp4pass.lowering import layouts, providers
+from fp4pass.lowering.choice import ANY_LAYOUT, Choice, Step, choose
+from fp4pass.lowering.problem import Problem
+from fp4pass.lowering.targets import Target
+
+Allowed = tuple[str, ...] | None
+
+
+def proven(problem: Problem, target: Target, activations: str, allowed: Allowed) -> Target:
+    """`target`, less any provider that would be chosen and then fails to load on this machine."""
+    while target.is_here:
+        anyhow = dataclasses.replace(problem, layout=ANY_LAYOUT)
+        steps = (
+            s for p in (problem, anyhow) for s in choose(p, target, activations, allowed).steps
+        )
+        faults = {s.backend: fault for s in steps if (fault := providers.load_fault(s.backend))}
+        if not faults:
+            break
+        tools = target.toolchain
+        tools = dataclasses.replace(tools, faults=(*tools.faults, *faults.items()))
+        target = dataclasses.replace(target, toolchain=tools)
+    return target
+
+
+def best_layout(problem: Problem, target: Target, activations: str, allowed: Allowed) -> str:
+    """A weight has one layout, so a backend gets its own only if every step can live with that."""
+    anyhow = dataclasses.replace(problem, layout=ANY_LAYOUT)
+    steps = choose(anyhow, target, activations, allowed).steps
+    wanted = next((step.layout for step in reversed(steps) if step.layout), layouts.CHECKPOINT)
+    if wanted in layouts.SHARED or all(step.layout == wanted for step in steps):
+        return wanted
+    return layouts.CHECKPOINT
+
+
+@functools.cache
+def advise(problem: Problem, target: Target, activations: str, allowed: Allowed) -> Choice:
+    """The choice, with a hint for each thing that would unlock a faster kernel."""
+    target = proven(problem, target, activations, allowed)
+    choice = choose(problem, target, activations, allowed)
+
+    def packed_steps(target: Target, activations: str) -> tuple[Step, ...]:
+        layout = best_layout(problem, target, activations, allowed)
+        return choose(
+            dataclasses.replace(problem, layout=layout), target, activations, allowed
+        ).steps
+
+    def new_step(steps: tuple[Step, ...], old: tuple[Step, ...]) -> Step | None:
+        kernels = {(step.backend, step.scheme) for step in old}
+        return next((s for s in reversed(steps) if (s.backend, s.scheme) not in kernels), None)
+
+    layers, hints = f"{problem.format.name} {problem.op} layers", []
+    packed, equipped = (
+        packed_steps(target, activations),
+        packed_steps(Target(target.arch), activations),
+    )
+    layout = best_layout(problem, target, activations, allowed)
+    if layout != problem.layout and (layout != layouts.CHECKPOINT or packed != choice.steps):
+        hints.append(f"fp4pass.prepack(model) would convert the weights of {layers} once, ahead")
+    if step := new_step(equipped, packed):
+        need = dict(choice.rejected).get(step.backend, "it needs a newer Triton; upgrade torch")
+        hints.append(f"{step.backend} could be faster for {layers}, but {need}")
+    if activations == "auto" and (
+        step := new_step(packed_steps(Target(target.arch), "fp8"), equipped)
+    ):
+        hints.append(
+            f"activations='fp8' would give {layers} the native {step.backend} kernel "
+            f"from {step.min_tokens} tokens, at some cost in accuracy"
+        )
+    return dataclasses.replace(choice, hints=tuple(hints))

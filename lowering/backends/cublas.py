@@ -1,0 +1,149 @@
+"""torch's scaled matmuls: FP8, MXFP8 and FP4 weights and activations."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType
+
+from fp4pass.kernels.arguments import with_aligned_rows
+from fp4pass.kernels.operands import NVFP4, Experts, Groups, Projection
+from fp4pass.lowering.problem import (
+    Offer,
+    Problem,
+    Refusal,
+    provider_evidence,
+    refuse_dtype,
+    refuse_tensor_cores,
+    refuse_widths,
+)
+from fp4pass.lowering.targets import Arch, Target
+
+_BLACKWELL = "sm100 sm103 sm107 sm120 sm121"  # torch is not known to serve sm110 but per tensor
+_ROWS = f"sm89 sm90 {_BLACKWELL}"
+# (format, input scheme): the architectures
+_RECIPES = {
+    ("fp8_tensor", "fp8_tensor"): f"{_ROWS} sm110",
+    ("fp8_tensor", "fp8_token"): _ROWS,
+    ("fp8_channel", "fp8_tensor"): _ROWS,
+    ("fp8_channel", "fp8_token"): _ROWS,
+    ("fp8_block", "fp8_group"): "sm90",
+    ("fp8_block", "fp8_group_ue8m0"): "sm90",
+    ("mxfp8", "mxfp8"): _BLACKWELL,
+    ("nvfp4", "nvfp4"): _BLACKWELL,
+    ("mxfp4", "mxfp4"): "sm100 sm103",
+}
+
+
+def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
+    arch, format, scheme = target.arch, problem.format, problem.native_scheme()
+    if refusal := refuse_dtype(problem.dtype, arch) or refuse_tensor_cores(format, arch):
+        return refusal
+    if arch.name not in _RECIPES.get((format.name, scheme), "").split():
+        return f"torch has no {format.name} kernel for {scheme} activations on {arch.name}"
+    grouped = (format.name, scheme, arch.name, problem.dtype)
+    if problem.op == "experts" and grouped != ("fp8_channel", "fp8_token", "sm90", torch.bfloat16):
+        return "takes experts only as fp8_channel with per-token scales, in bfloat16 on sm90"
+    if format.name == "fp8_block" and (target.toolchain.nvrtc or (0, 0)) < (12, 9):
+        return "block scales need torch for CUDA 12.9 or later"
+    if format.name == "mxfp4" and problem.dtype != torch.bfloat16:
+        return "takes mxfp4 only with bfloat16 activations"
+    if format.block_k and problem.global_scale not in ("", "tensor" if format == NVFP4 else ""):
+        return f"takes no global scale for each {problem.global_scale} of a {format.name} weight"
+    n, k = (128, 128) if format.name == "fp8_block" else (16, 32 if format.block_k else 16)
+    if refusal := refuse_widths(problem, n, k) or target.toolchain.refuse_triton(arch):
+        return refusal
+    if format.scale_dtype == torch.float32:
+        return [Offer(scheme, provider_evidence(arch), min_tokens=problem.tokens_for(1))]
+    return [Offer(scheme, provider_evidence(arch), layout="tiled", converts_from=128)]
+
+
+def _row_scales(weight: Projection) -> Tensor:
+    """float32 [(E,) N], with the global scale in them."""
+    experts = weight.data.shape[:-2]
+    scale = weight.scale.reshape(*experts, -1)
+    if weight.global_scale is not None:
+        scale = scale * weight.global_scale.reshape(*experts, -1)
+    return scale.expand(*experts, weight.n).contiguous()
+
+
+def _fp8_rows(x: Tensor, weight: Projection, scheme: str) -> Tensor:
+    from fp4pass.kernels.triton import inputs
+
+    static = inputs.static_scale(x, scheme, [weight])
+    data, scale, _ = inputs.quantize(x, scheme, static)
+    if static is not None and weight.scale.dim() == 0 and weight.global_scale is None:
+        recipe, scale, weight_scale = ScalingType.TensorWise, static, weight.scale
+    else:
+        recipe, weight_scale = ScalingType.RowWise, with_aligned_rows(_row_scales(weight)[None], 16)
+    bias = None if weight.bias is None else weight.bias.to(x.dtype).contiguous()
+    return F.scaled_mm(
+        data, weight.data.T, scale, recipe, weight_scale, recipe, bias=bias, output_dtype=x.dtype
+    )
+
+
+def _fp8_blocks(x: Tensor, weight: Projection, scheme: str) -> Tensor:
+    """cuBLASLt wants the tokens, and the weight's blocks along K, in multiples of 4."""
+    from fp4pass.kernels.triton import inputs
+
+    rows = F.pad(x, (0, 0, 0, -len(x) % 4)) if len(x) % 4 else x
+    data, scale, _ = inputs.quantize(rows, scheme, None, order="columns")
+    blocks = weight.scale.shape[1]
+    weight_scale = F.pad(weight.scale, (0, -blocks % 4)) if blocks % 4 else weight.scale
+    scales = scale, ScalingType.BlockWise1x128, weight_scale.T, ScalingType.BlockWise128x128
+    return F.scaled_mm(data, weight.data.T, *scales, output_dtype=x.dtype)[: len(x)]
+
+
+def _block_scaled(x: Tensor, weight: Projection, scheme: str) -> Tensor:
+    from fp4pass.kernels.triton import inputs
+
+    static = inputs.static_scale(x, scheme, [weight])
+    data, scale, _ = inputs.quantize(x, scheme, static, order="tiles")
+    element = torch.float4_e2m1fn_x2 if weight.format.bits == 4 else torch.float8_e4m3fn
+    kind = torch.float8_e8m0fnu if weight.format.is_mx else torch.float8_e4m3fn
+    ours, theirs = [scale.view(kind).flatten()], [weight.scale.view(kind).flatten()]
+    recipe, swizzle = [ScalingType.BlockWise1x32], [SwizzleType.SWIZZLE_32_4_4]
+    if static is not None:
+        factor = torch.ones_like(static) if weight.global_scale is None else weight.global_scale
+        ours, theirs = [*ours, static.reshape(1)], [*theirs, factor.reshape(1)]
+        recipe = [ScalingType.BlockWise1x16, ScalingType.TensorWise]
+        swizzle.append(SwizzleType.NO_SWIZZLE)
+    a, b = data.view(element), weight.data.view(element).T
+    return F.scaled_mm(a, b, ours, recipe, theirs, recipe, swizzle, swizzle, output_dtype=x.dtype)
+
+
+def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
+    from fp4pass.kernels.triton.epilogue import finish
+
+    weight = weight._replace(data=with_aligned_rows(weight.data.contiguous(), 16))
+    if weight.format.block_k is None:
+        return _fp8_rows(x, weight, scheme)
+    multiply = _fp8_blocks if weight.format.scale_dtype == torch.float32 else _block_scaled
+    return finish([multiply(x, weight, scheme)], [weight._replace(global_scale=None)])
+
+
+def experts(
+    hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
+) -> Tensor:
+    from fp4pass.kernels.triton import epilogue, grouped, inputs
+
+    def matmul(
+        x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups
+    ) -> Tensor:
+        owners, counts = groups.tiles.T
+        experts = torch.arange(block.num_experts, device=x.device)[:, None]
+        ends = ((owners <= experts) & (counts > 0)).sum(1, dtype=torch.int32) * groups.height
+        data, scale, _ = inputs.quantize(x, scheme, None, groups)
+        products = [
+            F.scaled_grouped_mm(  # type: ignore[attr-defined]
+                *(data, weight.data.mT, scale.flatten(), ScalingType.RowWise),
+                *(_row_scales(weight), ScalingType.RowWise),
+                offs=ends,
+            )
+            for weight in matrices
+        ]
+        rest = [weight._replace(global_scale=None) for weight in matrices]
+        return epilogue.finish(products, rest, activation, groups)
+
+    return grouped.experts(matmul, 16, hidden, ids, weights, block)

@@ -1,0 +1,66 @@
+"""The disk cache of the CUDA kernels."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fp4pass import Error
+from fp4pass.kernels import nvrtc, stream
+from fp4pass.kernels.arguments import Shape
+from fp4pass.kernels.operands import NVFP4
+from fp4pass.lowering.targets import ARCHS
+
+pytestmark = pytest.mark.skipif(nvrtc.version() is None, reason="this torch brings no NVRTC")
+
+
+def kernel(arch="sm80"):
+    return stream.project_kernel(
+        Shape(NVFP4, 8, 128, torch.bfloat16), True, False, 4, None, ARCHS[arch], 1
+    )[0]
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FP4PASS_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.quick
+def test_concurrent_builds_leave_one_entry_which_is_then_used(cache, monkeypatch):
+    with ThreadPoolExecutor(4) as pool:
+        (image,) = set(pool.map(lambda _: kernel().build(), range(4)))
+    assert image.startswith(b"\x7fELF") and len(list(cache.iterdir())) == 1
+    assert kernel("sm90").build() != image
+    monkeypatch.delattr(nvrtc, "compile_source")
+    assert kernel().build() == image
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b"", lambda b: b[:-1] + b"!"])
+def test_a_damaged_entry_is_rebuilt(cache, damage):
+    image = kernel().build()
+    (entry,) = cache.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert kernel().build() == image and entry.read_bytes() == whole
+
+
+def test_a_write_that_dies_leaves_no_entry(cache, monkeypatch):
+    def die(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("pathlib.Path.replace", die)
+    with pytest.raises(KeyboardInterrupt):
+        kernel().build()
+    assert not list(cache.glob("project-*"))
+
+
+def test_an_unwritable_cache_is_a_warning(cache, caplog):
+    cache.write_text("a file where the folder should be")
+    assert kernel().build().startswith(b"\x7fELF")
+    assert "set FP4PASS_CACHE_DIR" in caplog.text
+
+
+def test_a_failed_build_shows_the_compilers_message(cache):
+    with pytest.raises(Error, match='identifier "BITS" is undefined'):
+        nvrtc.build("project.cu", {}, "sm_80")
