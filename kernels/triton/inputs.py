@@ -32,6 +32,11 @@ def _ceil_e8m0(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _fp8_scale(largest: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.maximum(largest, 1e-30), 448.0)
+
+
+@triton.jit
 def _encode_e4m3(x: tl.tensor) -> tl.tensor:
     return tl.clamp(x, -448.0, 448.0, tl.PropagateNan.ALL).to(tl.float8e4nv)
 
@@ -72,21 +77,28 @@ def _quantize(
     column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(x + row * x_stride + column, mask=column < K, other=0.0).to(tl.float32)
     largest = tl.max(tl.abs(values), 1, keep_dims=True)
+    FP4: tl.constexpr = SCHEME == "nvfp4" or SCHEME == "mxfp4"
+    if FP4:  # which has no NaN, so the scale carries it
+        largest += tl.sum(0 * values, 1, keep_dims=True)
 
     if SCHEME == "nvfp4":
         factor = tl.load(static + expert)
-        stored = _encode_e4m3(tl.maximum(tl.div_rn(largest, 6 * factor), 2.0**-9))
+        wanted = tl.div_rn(largest, 6 * factor)
+        stored = _encode_e4m3(tl.maximum(wanted, 2.0**-9, tl.PropagateNan.ALL))
         step = stored.to(tl.float32) * factor
     elif SCHEME == "mxfp4":
-        stored = tl.minimum(tl.div_rn(largest, 3.5).to(tl.int32, bitcast=True) >> 23, 254)
+        stored = tl.div_rn(largest, 3.5).to(tl.int32, bitcast=True) >> 23
         step = decode_e8m0(stored)
-    elif SCHEME == "fp8_tensor":
-        stored = step = tl.full(largest.shape, 0, tl.float32) + tl.load(static + expert)
+    elif SCHEME == "mxfp8":
+        stored = _ceil_e8m0(_fp8_scale(largest))
+        step = decode_e8m0(stored)
     else:
-        stored = step = tl.div_rn(tl.maximum(largest, 1e-30), 448.0)
-        if SCHEME == "mxfp8" or SCHEME == "fp8_group_ue8m0":
+        step = _fp8_scale(largest)
+        if SCHEME == "fp8_tensor":
+            step = tl.broadcast_to(tl.load(static + expert), step.shape)
+        elif SCHEME == "fp8_group_ue8m0":
             step = decode_e8m0(_ceil_e8m0(step))
-            stored = _ceil_e8m0(stored) if SCHEME == "mxfp8" else step
+        stored = step
 
     if TILED:
         offset = row // 128 * scale_row_stride + row % 32 * 16 + row % 128 // 32 * 4
@@ -95,7 +107,7 @@ def _quantize(
         offset = row * scale_row_stride + block * scale_block_stride
     tl.store(scales + offset, stored, mask=block * BLOCK < K)
     values = tl.div_rn(values, tl.broadcast_to(step, values.shape))
-    if SCHEME == "nvfp4" or SCHEME == "mxfp4":
+    if FP4:
         byte = tl.program_id(1) * (STEP // 2) + tl.arange(0, STEP // 2)
         tl.store(data + row * (K // 2) + byte, _encode_e2m1(values), mask=byte < K // 2)
     else:
