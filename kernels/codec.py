@@ -11,6 +11,9 @@ E4M3_MAX = 448.0
 E4M3_MIN = 2.0**-9  # the smallest subnormal
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _TINY = 1e-30  # stands in for the largest magnitude of a block of zeros
+# MX schemes that scale a block's maximum into [least, 2 * least) and let the top of that saturate.
+# `mxfp4` is compressed-tensors' rule; the other two are the MX specification's.
+_MX_FLOORS = {"mxfp4": 3.5, "mxfp4_floor": 4.0, "mxfp8_floor": 256.0}
 
 
 def _e2m1_pairs() -> Tensor:
@@ -136,14 +139,16 @@ def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
     if scheme == "nvfp4":
         static = None if input_scale is None else input_scale.reshape(-1, 1)
         return dequantize(quantize(x, NVFP4, static))
-    if scheme == "mxfp8":
-        return dequantize(quantize(x, MXFP8))
-    if scheme == "mxfp4":
-        # compressed-tensors' rule, 2^(floor(log2(max / 1.75)) - 1): a block's maximum lands in
-        # [3.5, 7), and above 6 it saturates. floor(log2(y)) is float32 y's exponent field.
-        exponent = (_block_max(x, MXFP4) / 3.5).view(torch.int32) >> 23
+    if scheme in ("mxfp8", "mxfp4_ceil"):
+        return dequantize(quantize(x, MXFP8 if scheme == "mxfp8" else MXFP4))
+    if scheme in _MX_FLOORS:
+        # The scale is 2^floor(log2(max / least)), and floor(log2(y)) is float32 y's exponent field.
+        exponent = (_block_max(x, MXFP4) / _MX_FLOORS[scheme]).view(torch.int32) >> 23
         scale = decode_scale(exponent.clamp(max=254).to(torch.uint8))[..., None]
-        return (round_e2m1(x.unflatten(1, (-1, 32)) / scale) * scale).flatten(1)
+        blocks = x.unflatten(1, (-1, 32))
+        if scheme == "mxfp8_floor":
+            return _round_fp8(blocks, scale).flatten(1)
+        return (round_e2m1(blocks / scale) * scale).flatten(1)
     if scheme == "fp8_tensor":
         if input_scale is None:
             input_scale = dynamic_scale(x, scheme)

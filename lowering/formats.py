@@ -28,10 +28,13 @@ INPUT_SCHEMES = {
     "fp8_group": "fp8",
     "fp8_group_ue8m0": "fp8",
     "mxfp8": "fp8",
+    "mxfp8_floor": "fp8",
     "nvfp4": "fp4",
     "mxfp4": "fp4",
+    "mxfp4_ceil": "fp4",
+    "mxfp4_floor": "fp4",
 }
-_INPUT_BLOCK = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+_INPUT_BLOCK = {"nvfp4": 16} | {name: 32 for name in INPUT_SCHEMES if name.startswith("mx")}
 
 
 def format_named(name: str) -> Format:
