@@ -4,12 +4,15 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import fx
 
 from fp4pass import internals
 from fp4pass.graph import lower
 from fp4pass.kernels.errors import Error
+from fp4pass.lowering.targets import CPU, arch_of
 from fp4pass.options import Options
+from fp4pass.recognise import CallInputs, TableSwitch
 
 log = logging.getLogger("fp4pass")
 
@@ -26,15 +29,35 @@ class Backend:
     ) -> Callable[..., Any]:
         try:
             parsed = Options.parse({"mode": mode, **(options or {})})
-            report = lower(module, parsed)
+            known = CallInputs(module, inputs)
+            report = lower(module, parsed, known)
         except Error as error:
             return _raising(str(error))
         log.info("%s", report)
-        return internals.compile_with_inductor(module, inputs, parsed.inductor)
+        settings = parsed.inductor
+        if _lacks_e4m3(parsed, inputs):
+            settings = internals.leaving_e4m3_to_aten(settings)
+        compiled = internals.compile_with_inductor(module, inputs, settings)
+        if not known.tables:
+            return compiled
+        assert known.original is not None
+        original, same = known.original, {"mode": mode, **(options or {})}
+        return TableSwitch(
+            known.tables,
+            compiled,
+            lambda: torch.compile(fx.GraphModule(module, original), backend=self, options=same),
+        )
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         internals.reset_cuda_graphs()
+
+
+def _lacks_e4m3(options: Options, inputs: Sequence[Any]) -> bool:
+    """Triton cannot compile a kernel that so much as moves E4M3 for a GPU without the type."""
+    devices = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
+    archs = [options.arch] if options.arch else map(arch_of, devices)
+    return any(arch != CPU and not arch.has("fp8") for arch in archs)
 
 
 def _raising(message: str) -> Callable[..., NoReturn]:

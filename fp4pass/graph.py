@@ -1,4 +1,4 @@
-"""The pass: replace each canonical op in a graph with the op that names its kernels."""
+"""The pass: recognise the canonical ops, and replace each with the op that names its kernels."""
 
 import copy
 from typing import Any
@@ -11,23 +11,27 @@ from fp4pass import internals, ops
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering import plan as plans
 from fp4pass.options import Options, Preferences
+from fp4pass.recognise import Inputs, ProgramInputs, recognise
 from fp4pass.report import Layer, Report
 
 
-def lower(module: fx.GraphModule, options: Options) -> Report:
-    """Lower a traced graph and its subgraphs in place."""
+def lower(module: fx.GraphModule, options: Options, inputs: Inputs | None = None) -> Report:
+    """Lower a traced graph and its subgraphs in place. `inputs` are its real tensors, if known."""
+    inputs = inputs or Inputs()
+    skipped: list[tuple[str, str]] = []
     layers: list[Layer] = []
     targets: list[str] = []
     for graph_module in module.modules():
         if not isinstance(graph_module, fx.GraphModule):
             continue
+        skipped += recognise(graph_module, inputs)
         for node in graph_module.graph.nodes:
             if node.op == "call_function" and node.target in ops.CANONICAL:
                 layers.append(_lower_node(node, options))
                 targets.append(node.args[-2])
         graph_module.recompile()
     target = ", ".join(dict.fromkeys(targets)) or (options.arch.name if options.arch else "any")
-    return Report(target, list(dict.fromkeys(layers)))
+    return Report(target, list(dict.fromkeys(layers)), list(dict.fromkeys(skipped)))
 
 
 def _lower_node(node: fx.Node, options: Options) -> Layer:
@@ -46,6 +50,13 @@ def _lower_node(node: fx.Node, options: Options) -> Layer:
     return Layer(name, problem.op, problem.format.name, choice)
 
 
+def _lower_program(program: ExportedProgram, options: Options) -> Report:
+    inputs = ProgramInputs(program)
+    report = lower(program.graph_module, options, inputs)
+    inputs.finish()
+    return report
+
+
 def rewrite(program: ExportedProgram, **options: Any) -> tuple[ExportedProgram, Report]:
     """A copy of `program` with its quantized layers lowered, sharing its weights."""
     if not isinstance(program, ExportedProgram):
@@ -55,7 +66,7 @@ def rewrite(program: ExportedProgram, **options: Any) -> tuple[ExportedProgram, 
     lowered = copy.deepcopy(program, {id(tensor): tensor for tensor in weights})
     for node, original in zip(lowered.graph.nodes, program.graph.nodes, strict=True):
         node.name = original.name  # copying renames one such as `input`, which the signature names
-    return lowered, lower(lowered.graph_module, parsed)
+    return lowered, _lower_program(lowered, parsed)
 
 
 def explain(model: nn.Module, *example_args: Any, **options: Any) -> Report:
@@ -67,7 +78,7 @@ def explain(model: nn.Module, *example_args: Any, **options: Any) -> Report:
         raise
     except Exception as error:
         raise Error(f"the model could not be traced on these arguments: {error}") from error
-    return lower(program.graph_module, parsed)
+    return _lower_program(program, parsed)
 
 
 class _TensorsOnly(nn.Module):

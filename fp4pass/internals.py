@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 
@@ -28,6 +29,33 @@ def compile_with_inductor(
     compiled = compile_fx(module, inputs, config_patches=dict(settings))
     assert callable(compiled)
     return compiled
+
+
+def leaving_e4m3_to_aten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings under which Inductor generates no code that reads or writes an E4M3 tensor."""
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch._ops import OpOverload
+
+    key = "post_grad_custom_post_pass"
+    given = settings.get(key, getattr(config, key)) or []
+    earlier = list(given) if isinstance(given, list | tuple) else [given]
+
+    class LeaveE4M3(CustomGraphPass):
+        def __call__(self, graph: fx.Graph) -> None:
+            for other in earlier:
+                other(graph)
+            for node in graph.nodes:
+                values = leaves([n.meta.get("val") for n in (node, *node.all_input_nodes)])
+                e4m3 = any(getattr(v, "dtype", None) == torch.float8_e4m3fn for v in values)
+                if e4m3 and isinstance(node.target, OpOverload):
+                    node.meta["should_fallback"] = True
+
+        def uuid(self) -> str | None:
+            others = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in earlier]
+            return None if None in others else f"fp4pass: e4m3 in ATen {others}"
+
+    return {**settings, key: LeaveE4M3()}
 
 
 def reset_cuda_graphs() -> None:

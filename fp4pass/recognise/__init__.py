@@ -1,0 +1,21 @@
+r"""Recognition: from quantized layers in other people's graphs to the canonical ops.
+
+    flow            one pass over the graph: aliases, writes, and what comes from stored bytes
+    matmuls         each product, as an einsum
+    dequantization  \
+    subclasses       | what a product's weight is, by its source
+    modelopt         |
+    scaled_mm       /
+    linears         one product as one op
+    experts         a block of products as one op
+
+Plain torch code is cut out (`slices`), traced once for each distinct piece, and read (`reader`)
+into a formula for its elements (`terms`) that holds at every position (`indices`).
+Whatever cannot be shown to equal a canonical op raises `Unproved` and stays as it is.
+"""
+
+from fp4pass.recognise.driver import recognise
+from fp4pass.recognise.inputs import CallInputs, Inputs, ProgramInputs
+from fp4pass.recognise.tables import TableSwitch
+
+__all__ = ["CallInputs", "Inputs", "ProgramInputs", "TableSwitch", "recognise"]

@@ -1,0 +1,118 @@
+"""Read every matmul of a graph, then apply the rewrites and remove what they made dead."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import fx
+from torch.fx import Node
+
+from fp4pass import internals
+from fp4pass.recognise import (
+    dequantization,
+    experts,
+    linears,
+    modelopt,
+    nodes,
+    scaled_mm,
+    subclasses,
+)
+from fp4pass.recognise.build import Builder, Rewrite
+from fp4pass.recognise.experts import Routed
+from fp4pass.recognise.flow import GROUPED, MATMULS, Flow
+from fp4pass.recognise.inputs import Inputs
+from fp4pass.recognise.matmuls import read_matmul
+from fp4pass.recognise.nodes import Unproved, op_name
+from fp4pass.recognise.slices import Answers
+
+_PRODUCTS = MATMULS | GROUPED
+
+
+def recognise(module: fx.GraphModule, inputs: Inputs) -> list[tuple[str, str]]:
+    """Rewrite one graph in place. Returns the name of each layer that was left, with the reason."""
+    products = [node for node in module.graph.nodes if op_name(node) in _PRODUCTS]
+    if not products and not any(isinstance(child, fx.GraphModule) for child in module.children()):
+        return []
+    flow, answers = Flow(module, inputs), Answers()
+    rewrites: dict[Node, Rewrite] = {}
+    by_routing: dict[Node, list[Routed]] = defaultdict(list)
+    skipped = []
+    for node in products:
+        try:
+            found = _read(node, flow, inputs, answers)
+            if isinstance(found, Routed):
+                rewrites[node] = linears.routed(flow, found.matmul, found.weight)
+                by_routing[found.routing(flow)].append(found)
+            elif found is not None:
+                rewrites[node] = found
+        except Unproved as refusal:
+            skipped.append((internals.module_path(node), str(refusal)))
+    for layers in by_routing.values():
+        try:
+            block = experts.fuse(flow, answers, layers)
+        except Unproved as refusal:
+            if len(layers) > 1:
+                reason = f"its experts run packed, but one projection at a time: {refusal}"
+                skipped.append((internals.module_path(layers[-1].matmul.node), reason))
+            continue
+        for layer in layers:
+            del rewrites[layer.matmul.node]
+        rewrites[block.origin] = block
+    _apply(module.graph, flow, list(rewrites.values()))
+    return skipped
+
+
+def _read(node: Node, flow: Flow, inputs: Inputs, answers: Answers) -> Rewrite | Routed | None:
+    """None for a product that has nothing to do with quantized weights."""
+    if op_name(node) in scaled_mm.SCALED_MMS:
+        return scaled_mm.read(node, flow, answers)
+
+    def is_quantized(operand: Node) -> bool:
+        return flow.is_packed(operand) or modelopt.is_quantize_op(operand)
+
+    if not any(map(is_quantized, node.all_input_nodes)):
+        return None
+    flow.check_ordinary([node])
+    matmul = read_matmul(node)
+    if matmul is None:
+        raise Unproved(f"its {op_name(node)} is not a plain product of two tensors")
+    if not is_quantized(matmul.weight):
+        one_sided = op_name(node) == "linear" or matmul.offsets or modelopt.is_quantize_op(matmul.x)
+        if one_sided or not is_quantized(matmul.x):
+            return None
+        matmul = matmul.swapped()
+
+    if subclasses.is_source(matmul.weight):
+        weight = subclasses.read_weight(matmul, flow)
+    elif modelopt.is_quantize_op(matmul.weight):
+        matmul, weight = modelopt.read_layer(matmul, flow, inputs)
+    else:
+        weight = dequantization.read_weight(matmul, flow, inputs, answers)
+    linears.check_operands(flow, node, matmul.x, weight)
+    return Routed(matmul, weight) if weight.experts else linears.dense(flow, matmul, weight)
+
+
+def _apply(graph: fx.Graph, flow: Flow, rewrites: list[Rewrite]) -> None:
+    results = []
+    for rewrite in rewrites:
+        build = Builder(rewrite.end, rewrite.origin)
+        results.append(build.like_anchor(rewrite.emit(build)))
+    for rewrite, result in zip(rewrites, results, strict=True):
+        rewrite.end.replace_all_uses_with(result)
+    _remove_dead(graph, flow, {node for r in rewrites for node in (r.end, *r.covered)})
+
+
+def _remove_dead(graph: fx.Graph, flow: Flow, candidates: Iterable[Node]) -> None:
+    """FX's own elimination would keep every write, or drop those that it does not know as such."""
+    dead = {node for node in candidates if node.op in ("call_function", "call_method")}
+    checks = set(filter(nodes.is_metadata_check, graph.nodes))
+    pending = [node for node in graph.nodes if node not in dead and node not in checks]
+    while pending:
+        node = pending.pop()
+        for needed in (*node.all_input_nodes, *(flow.writers(node) if node in flow.order else ())):
+            if needed in dead:
+                dead.remove(needed)
+                pending.append(needed)
+    dead.update(check for check in checks if check.args[0] in dead or check.next in dead)
+    for node in reversed(graph.nodes):
+        if node in dead:
+            graph.erase_node(node)

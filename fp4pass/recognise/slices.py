@@ -1,0 +1,203 @@
+"""Slices: the part of a graph that computes some values, traced on its own to ATen ops.
+
+Tracing removes the differences between Python spellings and turns writes into values. It is slow,
+so a slice has a key that is the same wherever the same code ran on the same shapes, and each
+question about it is answered once.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx
+from torch.fx import Node
+
+from fp4pass.recognise import nodes, private
+from fp4pass.recognise.flow import Flow
+from fp4pass.recognise.nodes import Unproved, op_name, value
+
+MAX_NODES = 256
+T = TypeVar("T")
+
+# The ops in which a dynamic size can only be a size.
+_SIZED = nodes.RESHAPES | {"expand", "broadcast_to", "arange", "empty", "zeros", "ones"}
+_SIZED |= {"new_empty", "new_zeros", "new_ones"}
+
+
+@dataclass(frozen=True)
+class Slice:
+    leaves: tuple[Node, ...]
+    body: tuple[Node, ...]  # in the graph's order
+    outputs: tuple[tuple[Node, Node], ...]  # each value, and the node that reads it
+    steps: tuple["_Step", ...]
+    numbers: frozenset[Any]  # dynamic values that the body uses other than as sizes
+
+    @property
+    def layouts(self) -> tuple[private.Layout, ...]:
+        return tuple(map(_layout, self.leaves))
+
+    @property
+    def key(self) -> Hashable:
+        return self.layouts, repr(self.steps)
+
+    def check_static(self, *fixed: Any) -> None:
+        """The trace took each dynamic number as a constant, which only `fixed` sizes will be."""
+        if self.numbers.difference(*map(private.symbols, fixed)):
+            raise Unproved("it uses a number that can change from call to call")
+
+    def trace(self) -> fx.GraphModule:
+        def run(*leaves: Tensor) -> list[Tensor]:
+            values, outputs = list(leaves), {}
+            for step in self.steps:
+                if step.op == "output":
+                    outputs[step.target] = values[step.args[0].index].clone()
+                else:
+                    values.append(step.run(values))
+            return [outputs[index] for index in sorted(outputs)]
+
+        try:
+            return private.trace_to_aten(run, self.layouts)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise Unproved(f"it could not be traced on its own: {reason}") from error
+
+
+@dataclass(frozen=True)
+class _Slot:
+    index: int  # among the leaves, then the results of the steps
+
+
+@dataclass(frozen=True)
+class _Template:
+    """A tensor of which only the shape and dtype are used."""
+
+    layout: private.Layout
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: str
+    target: Any
+    args: Any
+    kwargs: Any
+
+    def run(self, values: list[Any]) -> Any:
+        def fill(arg: Any) -> Any:
+            if isinstance(arg, _Template):
+                return values[0].new_empty(arg.layout[0], dtype=arg.layout[2])
+            return values[arg.index] if isinstance(arg, _Slot) else arg
+
+        args, kwargs = fx.node.map_aggregate((self.args, self.kwargs), fill)
+        if self.op == "call_method":
+            return getattr(args[0], self.target)(*args[1:], **kwargs)
+        return self.target(*args, **kwargs)
+
+
+def cut(
+    flow: Flow,
+    outputs: Sequence[tuple[Node, Node]],
+    is_leaf: Callable[[Node], bool],
+    owned: Collection[Node] = (),
+) -> Slice:
+    """Everything between the leaves and `outputs`, with the writes to it.
+
+    Writes to `owned` leaves are part of the slice. Other leaves must not change while it runs.
+    """
+    last = max((reader for _, reader in outputs), key=flow.order.__getitem__)
+    found: dict[Node, bool] = {}  # whether it is a leaf
+    pending = [(node, False) for node, _ in outputs]
+    while pending:
+        node, writes = pending.pop()
+        if node in found or _is_number(node):
+            continue
+        found[node] = not writes and is_leaf(node)
+        if len(found) > MAX_NODES:
+            raise Unproved(f"it is computed by more than {MAX_NODES} ops")
+        if not found[node]:
+            pending += [(operand, False) for operand in nodes.operands(node)]
+        if not found[node] or node in owned:
+            pending += [(w, True) for w in flow.writers(node) if flow.order[w] < flow.order[last]]
+    ordered = sorted(found, key=flow.order.__getitem__)
+    body = [node for node in ordered if not found[node]]
+    if not all(nodes.is_tensor(node) for node in ordered if found[node]):
+        raise Unproved("it is computed from something that is not a tensor")
+    used = [operand for node in body for operand in nodes.operands(node)]
+    leaves = [n for n in dict.fromkeys((*used, *(n for n, _ in outputs))) if found.get(n)]
+    flow.check_ordinary(leaves)
+    first = body[0] if body else last
+    if not all(leaf in owned or flow.is_unchanged(leaf, first, last) for leaf in leaves):
+        raise Unproved("one of its inputs is written to while it is computed")
+    return _number(flow, leaves, body, outputs)
+
+
+def _number(
+    flow: Flow, leaves: list[Node], body: list[Node], outputs: Sequence[tuple[Node, Node]]
+) -> Slice:
+    """Replace nodes by their positions, sizes by their traced values and devices by the CPU."""
+    slots = {node: _Slot(index) for index, node in enumerate((*leaves, *body))}
+    numbers: set[Any] = set()
+
+    def step(node: Node) -> _Step:
+        def convert(arg: Any) -> Any:
+            if isinstance(arg, torch.device) or (isinstance(arg, str) and arg.startswith("cuda")):
+                return torch.device("cpu")
+            if not isinstance(arg, Node):
+                return arg
+            if not _is_number(arg):
+                return slots.get(arg) or _Template(_layout(arg))
+            if op_name(node) not in _SIZED:
+                numbers.update(private.symbols(value(arg)))
+            return fx.node.map_aggregate(value(arg), _concrete)
+
+        if node.op not in ("call_function", "call_method") or "::" in op_name(node):
+            raise Unproved(f"it is computed by {op_name(node)}, which cannot be looked into")
+        return _Step(
+            node.op, node.target, *fx.node.map_aggregate((node.args, node.kwargs), convert)
+        )
+
+    timed = [(flow.order[node], 1, step(node)) for node in body]
+    for index, (node, reader) in enumerate(outputs):
+        timed.append((flow.order[reader], 0, _Step("output", index, (slots[node],), {})))
+    steps = tuple(step for *_, step in sorted(timed, key=lambda entry: entry[:2]))
+    return Slice(tuple(leaves), tuple(body), tuple(outputs), steps, frozenset(numbers))
+
+
+def _is_number(node: Node) -> bool:
+    return isinstance(value(node), int | float | torch.SymInt | torch.SymFloat | torch.Size)
+
+
+def _concrete(number: Any) -> Any:
+    if isinstance(number, torch.SymFloat) or (
+        isinstance(number, torch.SymInt) and private.hint(number) < 0
+    ):
+        raise Unproved("it uses a number that can change from call to call")
+    return private.hint(number) if isinstance(number, torch.SymInt) else number
+
+
+def _layout(node: Node) -> private.Layout:
+    return nodes.shape_of(node), tuple(map(private.hint, value(node).stride())), value(node).dtype
+
+
+@dataclass
+class Answers:
+    """What is already known about slices, refusals included."""
+
+    _known: dict[Hashable, Any] = field(default_factory=dict)
+
+    def get(self, key: Hashable, find: Callable[[], T]) -> T:
+        if key not in self._known:
+            try:
+                with private.outside_tracing():
+                    self._known[key] = find()
+            except Unproved as refusal:
+                self._known[key] = refusal
+            except RecursionError:
+                self._known[key] = Unproved("it is computed by too long a chain of ops to follow")
+        if isinstance(self._known[key], Unproved):
+            raise Unproved(str(self._known[key]))
+        answer: T = self._known[key]
+        return answer
+
+    def traced(self, piece: Slice) -> fx.GraphModule:
+        return self.get(("trace", piece.key), piece.trace)

@@ -1,0 +1,125 @@
+"""A recognised weight, whatever it was recognised from, and its operands for the canonical ops."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fp4pass.kernels.operands import FP8_CHANNEL, FP8_TENSOR, Format
+from fp4pass.recognise import nodes, private
+from fp4pass.recognise.build import Builder
+from fp4pass.recognise.flow import Flow
+from fp4pass.recognise.matmuls import Matmul
+from fp4pass.recognise.nodes import Unproved, numel, shape_of, value
+
+aten = torch.ops.aten
+
+
+class Factor(NamedTuple):
+    """Part of the global scale: `node ** power`, with one value per expert, per row or in all."""
+
+    node: Node
+    power: int = 1
+    per_row: bool = False
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The tensors of a weight, as nodes shaped for the ops."""
+
+    data: Node
+    scale: Node | None  # of the blocks; FP8 with a scale for each row or in all has only factors
+    factors: tuple[Factor, ...] = ()
+    gain: float = 1.0  # a literal factor
+    input_scale: Node | None = None
+
+    def times(self, *factors: Factor) -> "Parts":
+        return dataclasses.replace(self, factors=self.factors + factors)
+
+
+@dataclass(frozen=True)
+class Weight:
+    format: Format  # fp8_tensor becomes fp8_channel if a factor turns out to be per row
+    n: int
+    k: int
+    parts: Callable[[Builder], Parts]
+    stored: tuple[Node, ...]  # what `parts` reads
+    covered: tuple[Node, ...]  # what the source computed the weight with
+    experts: int = 0
+    ids: Node | None = None  # the source gathered these experts, one for each row of its input
+    scheme: str = "16bit"
+    has_global_scale: bool = False
+    high_nibble_first: bool = False
+
+
+class Operands(NamedTuple):
+    data: Node
+    scale: Node
+    global_scale: Node | None
+    input_scale: Node | None
+    bias: Node | None
+
+
+def operands(
+    build: Builder, weight: Weight, parts: Parts, bias: Node | None = None, per_row: bool = False
+) -> tuple[Format, Operands]:
+    """`per_row` asks for fp8_channel even where fp8_tensor would do."""
+    stack = (weight.experts,) if weight.experts else ()
+    per_row = (per_row and parts.scale is None) or any(f.per_row for f in parts.factors)
+    product = _product(build, parts, (*stack, weight.n) if per_row else stack)
+    input_scale = parts.input_scale
+    if input_scale is not None:
+        input_scale = _spread(build, build.cast(input_scale, torch.float32), stack)
+    if parts.scale is not None:
+        return weight.format, Operands(parts.data, parts.scale, product, input_scale, bias)
+    assert product is not None
+    format = FP8_CHANNEL if per_row else FP8_TENSOR
+    return format, Operands(parts.data, product, None, input_scale, bias)
+
+
+def _product(build: Builder, parts: Parts, shape: tuple[int, ...]) -> Node | None:
+    """Float32 of `shape`. A single stored float32 multiplier is only viewed."""
+    product = None
+    for node, power, _ in sorted(parts.factors, key=lambda factor: -factor.power):
+        node = _spread(build, build.cast(node, torch.float32), shape)
+        for _ in range(abs(power)):
+            if product is None:
+                product = node if power > 0 else build(aten.reciprocal.default, node)
+            else:
+                product = build(aten.mul.Tensor if power > 0 else aten.div.Tensor, product, node)
+    if product is None:
+        return build.full(shape, parts.gain) if parts.scale is None or parts.gain != 1 else None
+    return product if parts.gain == 1 else build(aten.mul.Tensor, product, parts.gain)
+
+
+def _spread(build: Builder, node: Node, shape: tuple[int, ...]) -> Node:
+    """One value, one per expert or all of `shape`'s, as a tensor of that shape."""
+    if numel(node) == torch.Size(shape).numel():
+        node = build.reshape(node, *shape)
+        dense = shape_of(node)[-1:] in ((), (1,)) or private.hint(value(node).stride(-1)) == 1
+        return node if dense else build.contiguous(node)
+    column = build.reshape(node, numel(node), *(1,) * (len(shape) - 1))
+    return build.contiguous(build(aten.expand.default, column, list(shape)))
+
+
+def check_frozen(flow: Flow, tensors: tuple[Node, ...], result: Node) -> None:
+    """The ops read these in place and give them no gradient."""
+    if any(flow.writers(node) for node in tensors):
+        raise Unproved("a tensor that its weight is stored in is written to")
+    if any(flow.needs_gradient(node, result) for node in tensors):
+        raise Unproved("a tensor that its weight is stored in needs a gradient")
+
+
+def check_private(flow: Flow, body: Sequence[Node], matmul: Matmul) -> None:
+    """A weight that has to be expanded anyway is no faster for being read packed as well."""
+    inside = {*body, matmul.node}
+    for node in body:
+        if not (nodes.is_float(node) and flow.is_packed(node)):
+            continue
+        if not inside.issuperset(flow.writers(node)):
+            raise Unproved("its dequantized weight is written to")
+        if not inside.issuperset(nodes.readers(node)) or node is matmul.x:
+            raise Unproved("its dequantized weight is used again elsewhere")
