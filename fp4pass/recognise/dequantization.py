@@ -68,6 +68,7 @@ def read_weight(matmul: Matmul, flow: Flow, inputs: Inputs, answers: slices.Answ
     stored = tuple(leaf for leaf in piece.leaves if leaf is not ids)
     piece.check_static(*map(nodes.value, stored))
     check_frozen(flow, stored, matmul.node)
+    stored = tuple(leaf for leaf in stored if piece.leaves.index(leaf) not in known)
     stacked = meaning.experts > 0
 
     def parts(build: Builder) -> Parts:

@@ -67,7 +67,7 @@ def _read(node: Node, flow: Flow, inputs: Inputs, answers: Answers) -> Rewrite |
         return scaled_mm.read(node, flow, answers)
 
     def is_quantized(operand: Node) -> bool:
-        return flow.is_packed(operand) or modelopt.is_quantize_op(operand)
+        return flow.is_packed(operand) or modelopt.is_source(operand)
 
     if not any(map(is_quantized, node.all_input_nodes)):
         return None
@@ -76,14 +76,14 @@ def _read(node: Node, flow: Flow, inputs: Inputs, answers: Answers) -> Rewrite |
     if matmul is None:
         raise Unproved(f"its {op_name(node)} is not a plain product of two tensors")
     if not is_quantized(matmul.weight):
-        one_sided = op_name(node) == "linear" or matmul.offsets or modelopt.is_quantize_op(matmul.x)
+        one_sided = op_name(node) == "linear" or matmul.offsets or modelopt.is_source(matmul.x)
         if one_sided or not is_quantized(matmul.x):
             return None
         matmul = matmul.swapped()
 
     if subclasses.is_source(matmul.weight):
         weight = subclasses.read_weight(matmul, flow)
-    elif modelopt.is_quantize_op(matmul.weight):
+    elif modelopt.is_source(matmul.weight):
         matmul, weight = modelopt.read_layer(matmul, flow, inputs)
     else:
         weight = dequantization.read_weight(matmul, flow, inputs, answers)

@@ -17,6 +17,7 @@ from fp4pass.recognise.inputs import Inputs
 from fp4pass.recognise.nodes import Unproved, op_name, value
 
 MATMULS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum", "_scaled_mm", "_scaled_mm_v2"}
+MATMULS |= {"mv", "addmv", "baddbmm", "tensordot", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
 GROUPED = {"_grouped_mm", "grouped_mm", "transformers::grouped_mm_fallback"}
 _MIXING = MATMULS | GROUPED | {"scaled_dot_product_attention", "conv1d", "conv2d", "conv3d"}
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905

@@ -90,7 +90,7 @@ def read_matmul(node: Node) -> Matmul | None:
             return None
         bias, first = argument(node, 0, "input"), 1
     x = argument(node, first, "mat1" if first else "input", "mat_a")
-    weight = argument(node, first + 1, "weight", "other", "mat2", "mat_b")
+    weight = argument(node, first + 1, "weight", "other", "mat2", "mat_b", "vec")
     if not (is_tensor(x) and is_tensor(weight)):
         return None
     x_rank, weight_rank = len(shape_of(x)), len(shape_of(weight))
@@ -99,7 +99,7 @@ def read_matmul(node: Node) -> Matmul | None:
         return Matmul(node, x, weight, rows + "k", "nk", rows + "n", argument(node, 2, "bias"))
     if name in GROUPED and (x_rank, weight_rank) == (2, 3) and argument(node, 3, "bias") is None:
         return Matmul(node, x, weight, "mk", "ekn", "mn", None, argument(node, 2, "offs"))
-    if name not in ("matmul", "mm", "addmm", "bmm"):
+    if name not in ("matmul", "mm", "addmm", "bmm", "mv"):
         return None
     batch = _BATCH[: max(x_rank, weight_rank, 2) - 2]
     out = batch + "m" * (x_rank > 1) + "n" * (weight_rank > 1)

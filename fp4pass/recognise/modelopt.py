@@ -24,8 +24,11 @@ from fp4pass.recognise.nodes import (
     dtype_of,
     is_cast,
     is_scalar,
+    is_tensor,
     op_name,
+    readers,
     shape_of,
+    swaps_last_axes,
 )
 from fp4pass.recognise.weights import Factor, Parts, Weight
 
@@ -41,13 +44,19 @@ class _Quantization(NamedTuple):
     covered: tuple[Node, ...]
 
 
-def is_quantize_op(node: Node) -> bool:
-    return op_name(node) in (_STATIC, _BLOCKED)
+def is_source(node: Node) -> bool:
+    return op_name(_untransposed(node)) in (_STATIC, _BLOCKED)
+
+
+def _untransposed(node: Node) -> Node:
+    """Decomposing a program turns `linear` into a transpose and `addmm`."""
+    return argument(node, 0) if is_tensor(node) and swaps_last_axes(node) else node
 
 
 def read_layer(matmul: Matmul, flow: Flow, inputs: Inputs) -> tuple[Matmul, Weight]:
     """The matmul comes back with the unquantized input, if a scheme describes its quantization."""
-    found = _read_op(matmul.weight)
+    quantized = _untransposed(matmul.weight)
+    found = _read_op(quantized)
     if found is None:
         raise Unproved("ModelOpt quantizes its weight to something other than FP8 or NVFP4")
     format, source, amax, covered = found
@@ -55,9 +64,12 @@ def read_layer(matmul: Matmul, flow: Flow, inputs: Inputs) -> tuple[Matmul, Weig
         inputs.values.get(node) is None or flow.writers(node) for node in (source, amax)
     ):
         raise Unproved("ModelOpt's weights can be packed only as constants of an exported program")
-    if matmul.weight_axes != matmul.n + matmul.k or flow.writers(matmul.weight):
+    axes = matmul.weight_axes if quantized is matmul.weight else matmul.weight_axes[::-1]
+    if axes != matmul.n + matmul.k or flow.writers(matmul.weight):
         raise Unproved("its quantized weight is written to, or is not summed over its last axis")
-    n, k = shape_of(source)
+    if any(len(readers(node)) > 1 for node in (quantized, matmul.weight)):
+        raise Unproved("its quantized weight is used again elsewhere")
+    (n, k), covered = shape_of(source), (*covered, matmul.weight)
     if format == NVFP4 and k % 16:
         raise Unproved(f"K={k} is not a multiple of nvfp4's scale block of 16")
     per_row = format == FP8_TENSOR and shape_of(amax) == (n, 1)
@@ -104,7 +116,9 @@ def _read_op(node: Node) -> _Quantization | None:
     if amax is None:
         return None
     steps = []
-    while op_name(amax) == "detach" or (is_cast(amax) and dtype_of(amax) == torch.float32):
+    while op_name(amax) in ("detach", "alias") or (
+        is_cast(amax) and dtype_of(amax) == torch.float32
+    ):
         steps.append(amax)
         amax = argument(amax, 0)
     return _Quantization(format, argument(node, 0), amax, (node, *steps))

@@ -99,6 +99,9 @@ def swaps_last_axes(node: Node) -> bool:
     if name == "transpose":
         axes = argument(node, 1, "dim0") % rank, argument(node, 2, "dim1") % rank
         return sorted(axes) == [rank - 2, rank - 1]
+    if name == "permute":
+        order = [*node.args[1:]] if len(node.args) > 2 else list(argument(node, 1, "dims"))
+        return order == [*range(rank - 2), rank - 1, rank - 2]
     name = str(node.args[1]) if name == "getattr" else name
     return name == "mT" or (rank == 2 and name in ("t", "T", "numpy_T"))
 

@@ -5,7 +5,8 @@ of a class. So each call checks the tables, and one that brings others gets the 
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,16 +27,18 @@ class TableSwitch:
         self._tables, self._rewritten = dict(tables), rewritten
         self._original = functools.cache(compile_original)
         self._verdicts = {position: WeakIdKeyDictionary() for position in tables}
-        self._on_gpu = [position for position, table in tables.items() if not table.is_cpu]
-        self._expected = _joined([tables[position] for position in self._on_gpu])
+        by_gpu: dict[torch.device, list[int]] = defaultdict(list)
+        for position, table in tables.items():
+            if not table.is_cpu:
+                by_gpu[table.device].append(position)
+        self._on_gpus = [(group, _joined(tables, group)) for group in by_gpu.values()]
 
     def __call__(self, *args: Any) -> Any:
         if not all(self._is_same(position, args[position]) for position in self._tables):
             return self._original()(*args)
         result = self._rewritten(*args)
-        if self._on_gpu:  # catches the writes that `write_count` misses
-            same = _joined([args[position] for position in self._on_gpu]) == self._expected
-            private.assert_on_device(same.all(), TABLE_CHANGED)
+        for group, expected in self._on_gpus:  # catches the writes that `write_count` misses
+            private.assert_on_device((_joined(args, group) == expected).all(), TABLE_CHANGED)
         return result
 
     def _is_same(self, position: int, table: Tensor) -> bool:
@@ -52,6 +55,5 @@ class TableSwitch:
         return bool(known[1])
 
 
-def _joined(tables: list[Tensor]) -> Tensor:
-    flat = [table if table.dim() == 1 else table.flatten() for table in tables]
-    return torch.cat(flat) if flat else torch.empty(0)
+def _joined(tables: Mapping[int, Tensor] | Sequence[Tensor], positions: list[int]) -> Tensor:
+    return torch.cat([tables[position].flatten() for position in positions])

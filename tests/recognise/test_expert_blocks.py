@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from helpers import random_routing, random_weight, relative_error
-from tracing import Module, both_tracers, check, lower
+from tracing import Module, both_tracers, check, lower, show
 from transformers.integrations import moe
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
@@ -75,18 +75,15 @@ def activation_of(found):
 @both_tracers
 def test_golden_graph(tracer):
     found = check(transformers_block("grouped"), *inputs(), tracer=tracer)
+    text = show(found.graphs[0], reshapes=False)  # releases of transformers differ in those
     assert_expected_inline(
-        found.text,
+        text,
         """\
-%0 = reshape(args_2, -1)
-%1 = reshape(args_1, -1)
-%2 = slice(up_scale, 1, 0, 32, 1)
-%3 = slice(up, 1, 0, 32, 1)
-%4 = slice(up_scale, 1, 32, 64, 1)
-%5 = slice(up, 1, 32, 64, 1)
-%6 = reshape(%1, -1, 2)
-%7 = reshape(%0, -1, 2)
-%8 = lowered_experts(x, %6, %7, %3, %2, up_factor, None, None, %5, %4, up_factor, None, None, down, down_scale, down_factor, None, None, silu, nvfp4, cpu, 1:reference/16bit)""",
+%0 = slice(up_scale, 1, 0, 32, 1)
+%1 = slice(up, 1, 0, 32, 1)
+%2 = slice(up_scale, 1, 32, 64, 1)
+%3 = slice(up, 1, 32, 64, 1)
+%4 = lowered_experts(x, args_1, args_2, %1, %0, up_factor, None, None, %3, %2, up_factor, None, None, down, down_scale, down_factor, None, None, silu, nvfp4, cpu, 1:reference/16bit)""",
     )
 
 

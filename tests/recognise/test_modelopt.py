@@ -63,6 +63,13 @@ def test_nvfp4_matches_the_op():
     assert relative_error(rewritten.module()(X.cuda()), model(X.cuda())) < 1e-5
 
 
+def test_a_decomposed_program():
+    model, program = exported(mtq.FP8_DEFAULT_CFG)
+    rewritten, report = fp4pass.rewrite(program.run_decompositions(), activations="checkpoint")
+    assert [layer["format"] for layer in report.to_dict()["layers"]] == ["fp8_tensor"]
+    assert relative_error(rewritten.module()(X), model(X)) < 1e-5
+
+
 def test_int8_is_left_alone():
     _, program = exported(mtq.INT8_DEFAULT_CFG)
     rewritten, report = fp4pass.rewrite(program)

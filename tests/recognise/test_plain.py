@@ -220,6 +220,15 @@ def test_writes_are_seen_in_a_program_read_from_disk():
     assert roundtrip(model)[1].to_dict()["layers"] == []
 
 
+@pytest.mark.parametrize("unpack", [s.stacked, s.strided])
+def test_a_program_decomposed_to_core_aten(unpack):
+    model = plain_linear(unpack=unpack, decode=s.signed)
+    program, report = fp4pass.rewrite(torch.export.export(model, (X,)).run_decompositions())
+    assert report.to_dict()["skipped"] == []
+    assert "lowered_linear" in program.graph_module.code
+    assert relative_error(program.module()(X), model(X)) < 1e-5
+
+
 def test_an_input_that_changes_before_the_scale_is_read_in_time():
     def forward(m, x):
         x = x.clone()

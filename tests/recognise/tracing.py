@@ -10,7 +10,7 @@ from torch import fx
 
 import fp4pass
 from fp4pass import backend, internals
-from fp4pass.recognise.nodes import op_name
+from fp4pass.recognise.nodes import is_cast, is_reshape, op_name
 
 both_tracers = pytest.mark.parametrize("tracer", ["compile", "export"])
 # One rounding to bf16 is at most 2^-8. The sources round the weight, the product and the bias.
@@ -84,7 +84,7 @@ def check(model, *args, expected=None, **options):
     return found
 
 
-def show(module):
+def show(module, reshapes=True):
     """A line for each call. Inputs have their own names whichever tracer named them."""
     names, lines = {}, []
 
@@ -103,6 +103,8 @@ def show(module):
             names[node] = {"args_0": "x", "input": "x", "input_1": "x"}.get(name, name)
         elif name in ("getattr", "access_subclass_inner_tensor"):
             names[node] = f"{text(node.args[0])}.{node.args[1]}"
+        elif not reshapes and (is_reshape(node) or is_cast(node)):
+            names[node] = text(node.args[0])
         elif node.op.startswith("call") and name != "_assert_tensor_metadata":
             names[node] = f"%{len(lines)}"
             args = text(node.args)[1:-1]
