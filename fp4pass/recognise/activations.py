@@ -22,7 +22,7 @@ from fp4pass.recognise.nodes import Unproved, argument, is_float, is_scalar, num
 _SCHEMES = {
     "fp8_tensor": ("fp8_tensor",),
     "fp8_channel": ("fp8_token",),
-    "fp8_block": ("fp8_group", "fp8_group_ue8m0"),
+    "fp8_block": ("fp8_group",),  # the ue8m0 scheme also vouches for the weight's scales
     "mxfp8": ("mxfp8", "mxfp8_floor"),
     "mxfp4": ("mxfp4", "mxfp4_ceil", "mxfp4_floor"),
     "nvfp4": ("nvfp4",),

@@ -75,6 +75,14 @@ def test_f3_a_skipped_layer_compiles_without_the_e4m3_type(target, device):
     assert "Float8_e4m3fn*" not in code and "*fp8e4nv" not in code
 
 
+def test_lowered_ops_compile_beside_a_skipped_layer_without_e4m3(monkeypatch):
+    monkeypatch.setattr("fp4pass.backend._lacks_e4m3", lambda *args: True)
+    model = torch.nn.Sequential(s.plain_linear(n=64), s.plain_linear(values=s.INT4))
+    actual, call, code = compiled(model, X.float())
+    assert relative_error(actual, model(X.float())) < 1e-5
+    assert "lowered_linear" in call and "Float8_e4m3fn*" not in code
+
+
 def test_e4m3_is_left_to_inductor_where_it_exists():
     model = s.Module(lambda m, x: x * m.scale.float(), scale=X.to(torch.float8_e4m3fn))
     assert "Float8_e4m3fn*" in compiled(model, X, target="sm89")[2]
