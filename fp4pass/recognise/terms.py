@@ -110,6 +110,8 @@ def evaluate(term: Term, given: Mapping[Any, Tensor], rounded: bool = True) -> T
         if isinstance(term, Load):
             raise Unproved("it depends on a tensor that has no part in a quantized layer")
         args = [visit(arg) for arg in term.args]
+        if term.name == "ldexp":  # it warns when its first argument is the smaller
+            args = list(torch.broadcast_tensors(*args))
         try:
             result: Tensor = args[0] if term.name == "_to_copy" else term.op(*args, **term.kwargs)
         except (RuntimeError, IndexError) as error:
