@@ -30,7 +30,7 @@ def test_fp8():
     rewritten, _ = fp4pass.rewrite(program, activations="checkpoint")
     assert_expected_inline(
         show(rewritten.graph_module),
-        """%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, None, 0_weight_input_scale, 0_bias, fp8_tensor, cpu, 1:reference/fp8_tensor)""",
+        """%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, None, 0_weight_input_scale, 0_bias, fp8_tensor, cpu, 1:reference/as_fp8_tensor)""",
     )
     assert relative_error(rewritten.module()(X), model(X)) < 1e-5
     assert relative_error(program.module()(X), model(X)) < 1e-5
@@ -45,7 +45,7 @@ def test_nvfp4():
     rewritten, _ = fp4pass.rewrite(program, activations="checkpoint")
     assert_expected_inline(
         show(rewritten.graph_module),
-        """%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, 0_weight_scale_2, 0_weight_input_scale, 0_bias, nvfp4, cpu, 1:reference/nvfp4)""",
+        """%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, 0_weight_scale_2, 0_weight_input_scale, 0_bias, nvfp4, cpu, 1:reference/as_nvfp4)""",
     )
 
     def rounded(tensor):

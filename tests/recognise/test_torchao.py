@@ -75,7 +75,7 @@ def test_mx_golden_graph(tracer):
         """\
 %0 = view(weight.scale, uint8)
 %1 = reshape(%0, 2, 1, 32, 4, 4)
-%2 = lowered_linear(x, weight.qdata, %1, None, None, None, mxfp4, cpu, 1:reference/mxfp4_ceil)""",
+%2 = lowered_linear(x, weight.qdata, %1, None, None, None, mxfp4, cpu, 1:reference/as_mxfp4_ceil)""",
     )
 
 
