@@ -8,6 +8,8 @@ from fp4pass.modules import QuantExperts, QuantLinear
 from fp4pass.packing import prepack
 from fp4pass.quantization import quantize
 from fp4pass.report import Report
+from fp4pass.tensorrt.engine import load_tensorrt
+from fp4pass.tensorrt.export import export_tensorrt
 
 __all__ = [
     "Error",
@@ -16,7 +18,9 @@ __all__ = [
     "QuantWeight",
     "Report",
     "explain",
+    "export_tensorrt",
     "load",
+    "load_tensorrt",
     "prepack",
     "quantize",
     "rewrite",

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="fp4pass")`: lower the graph, then hand it to Inductor."""
+"""`torch.compile(model, backend="fp4pass")`: lower the graph, then hand it to a compiler."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,7 @@ from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import CPU, arch_of
 from fp4pass.options import Options
 from fp4pass.recognise import CallInputs, TableSwitch
+from fp4pass.tensorrt.compiler import CompiledGraph
 
 log = logging.getLogger("fp4pass")
 
@@ -28,7 +29,13 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         try:
-            parsed = Options.parse({"mode": mode, **(options or {})})
+            given = {"mode": mode, **(options or {})}
+            compiler = given.pop("compiler", "inductor")
+            parsed = Options.parse(given)
+            if compiler == "tensorrt":
+                return CompiledGraph(module, parsed)
+            if compiler != "inductor":
+                raise Error(f"compiler must be inductor or tensorrt, not {compiler!r}")
             known = CallInputs(module, inputs)
             report = lower(module, parsed, known)
         except Error as error:

@@ -27,7 +27,7 @@ def format_operand(format: str, packing: Packing | None) -> str:
     return ":".join(map(str, (format, *(packing or ()))))
 
 
-def _projection(operand: str, tensors: Sequence[Any], transposed: bool = False) -> Projection:
+def projection_of(operand: str, tensors: Sequence[Any], transposed: bool = False) -> Projection:
     format, *packing = operand.split(":")
     weight = Projection(format_named(format), *tensors)
     if not packing:
@@ -35,6 +35,15 @@ def _projection(operand: str, tensors: Sequence[Any], transposed: bool = False) 
     layout, n, k = packing
     sizes = (int(k), int(n)) if transposed else (int(n), int(k))
     return weight._replace(packing=Packing(layout, *sizes))
+
+
+def experts_of(format: str, tensors: Sequence[Any], activation: str) -> Experts:
+    gate, up, down = (
+        None if tensors[i] is None else projection_of(format, tensors[i : i + 5], i < 10)
+        for i in (0, 5, 10)
+    )
+    assert down is not None
+    return Experts(gate, up, down, activation)
 
 
 def _check_input(x: Tensor, weight: Projection) -> None:
@@ -58,7 +67,7 @@ class LinearCall(NamedTuple):
     @staticmethod
     def parse(operands: Sequence[Any]) -> "LinearCall":
         x, *tensors, format = operands
-        call = LinearCall(x, _projection(format, tensors))
+        call = LinearCall(x, projection_of(format, tensors))
         _check_input(x, call.weight)
         _check_device(x, tensors)
         return call
@@ -91,12 +100,8 @@ class ExpertsCall(NamedTuple):
     @staticmethod
     def parse(operands: Sequence[Any]) -> "ExpertsCall":
         x, ids, weights, *tensors, activation, format = operands
-        gate, up, down = (
-            None if tensors[i] is None else _projection(format, tensors[i : i + 5], i < 10)
-            for i in (0, 5, 10)
-        )
-        assert down is not None
-        _check_input(x, up or down)
+        block = experts_of(format, tensors, activation)
+        _check_input(x, block.up or block.down)
         _check_device(x, (ids, weights, *tensors))
         if ids.dtype not in (torch.int32, torch.int64) or weights.dtype not in _DTYPES:
             raise Error(
@@ -110,7 +115,7 @@ class ExpertsCall(NamedTuple):
             )
         if ids.shape[1] == 0:
             raise Error("top_k is 0: each token needs at least one expert id")
-        return ExpertsCall(x, ids, weights, Experts(gate, up, down, activation))
+        return ExpertsCall(x, ids, weights, block)
 
     def problem(self, input_scheme: str) -> Problem:
         return Problem.of_experts(self.block, self.ids.shape[1], self.x.dtype, input_scheme)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 
 def inductor_modes() -> dict[str, dict[str, Any]]:
@@ -91,3 +91,38 @@ def module_path(node: fx.Node) -> str:
 def has_hooks(module: nn.Module) -> bool:
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(getattr(module, name) for name in hooks)
+
+
+def size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int, int | None]:
+    """The least, the example's and the greatest value of a traced size; None if it has no bound."""
+    from torch.utils._sympy.value_ranges import bound_sympy
+
+    if isinstance(size, int):
+        return size, size, size
+    bounds = bound_sympy(size.node.expr, dict(ranges))
+    high = int(bounds.upper) if bounds.upper < 2**31 else None
+    return int(bounds.lower), int(size.node.hint), high
+
+
+def spell_size(size: Any, names: Mapping[str, str]) -> int | str:
+    """A traced size as a number, or as its formula with `names` in place of the symbols."""
+    if isinstance(size, int) or size.node.expr.is_number:
+        return int(size)
+    spelled = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(size))
+    return names.get(str(size), spelled)
+
+
+def is_module_state(node: fx.Node) -> bool:
+    """Whether a placeholder of Dynamo's is a parameter or buffer that its graph only reads."""
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) and not is_mutated(node)
+
+
+def is_mutated(node: fx.Node) -> bool:
+    """Whether a graph of Dynamo's writes to this placeholder."""
+    return bool(write_count(traced_value(node)))
+
+
+def write_count(value: Any) -> int:
+    """How often a tensor has been changed in place, where torch counts that."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0

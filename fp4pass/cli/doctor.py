@@ -11,6 +11,7 @@ from fp4pass.cli.terminal import printable
 from fp4pass.lowering import providers
 from fp4pass.lowering.targets import arch_of
 from fp4pass.lowering.toolchain import installed_toolchain, show
+from fp4pass.tensorrt.selftest import self_test
 
 _PACKAGES = ("fp4pass", "torch", "triton", "transformers", "vllm", "flashinfer-python")
 
@@ -35,7 +36,10 @@ def doctor() -> None:
             print(f"The GPU cannot go on in this process ({fault}), so the rest were not run.")
             break
     print(f"\n{sum(results)} of {len(results)} kernels match the reference")
-    if not all(results):
+    print("TensorRT engine: ", end="", flush=True)
+    engine = self_test()
+    print(f"{engine.status}; {printable(engine.detail)}")
+    if not all(results) or engine.status == "failed":
         raise typer.Exit(1)
 
 

@@ -1,0 +1,87 @@
+"""What TensorRT can serve on each architecture. Nothing here needs TensorRT or a GPU."""
+
+import torch
+
+from fp4pass.kernels.errors import Error
+from fp4pass.lowering.choice import Choice, Step
+from fp4pass.lowering.layouts import CHECKPOINT
+from fp4pass.lowering.problem import Evidence, Problem, Refusal
+from fp4pass.lowering.targets import GPUS, Arch
+from fp4pass.tensorrt.compat import PLAIN, RTX
+
+RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
+
+# The forms of a weight: in TensorRT's FP4 and FP8 types, or as integers that index a table.
+NATIVE = "tensorrt"
+TABLE = "tensorrt-table"
+
+# The input schemes that TensorRT's quantize layers compute, and the tensor cores that each needs.
+_INPUT_FEATURE = {"nvfp4": "fp4", "mxfp8": "fp4", "fp8_tensor": "fp8", "fp8_token": "fp8"}
+
+
+def check_target(arch: Arch, flavour: str, gpu: Arch | None) -> None:
+    """`gpu` is this machine's, if it has one."""
+    rtx_targets = ", ".join(RTX_TARGETS)
+    if arch not in GPUS:
+        known = ", ".join(known.name for known in GPUS)
+        raise Error(f"there is no TensorRT engine for {arch.name}; the targets are {known}")
+    if flavour == RTX and arch.name not in RTX_TARGETS:
+        raise Error(
+            f"TensorRT-RTX builds for {rtx_targets}, not for {arch.name}; for that, install "
+            f"'fp4pass[{PLAIN}]' in its place and export on such a GPU"
+        )
+    if flavour == PLAIN and arch != gpu:
+        raise Error(
+            f"plain TensorRT builds only for the GPU at hand ({gpu.name if gpu else 'none'}), not "
+            f"for {arch.name}; 'fp4pass[{RTX}]' builds for {rtx_targets} on any machine"
+        )
+
+
+def holds_4_bits(arch: Arch) -> bool:
+    return arch.name != "sm75"  # the builder refuses even INT4 there
+
+
+def choose(problem: Problem, arch: Arch, flavour: str, activations: str) -> Choice:
+    """The form that a layer takes."""
+    if problem.dtype == torch.bfloat16 and not arch.has("bf16"):
+        raise Error(f"{arch.name} has no bfloat16 tensor cores; use float16")
+    if problem.format.bits == 4 and not holds_4_bits(arch):
+        raise Error(
+            f"TensorRT has no 4-bit type on {arch.name} to hold {problem.format.name} weights; "
+            "an FP8 checkpoint would work, and so would torch.compile without TensorRT"
+        )
+    rejected = []
+    if foreign := _refuse_native(problem, arch):
+        rejected.append((NATIVE, foreign))
+    scheme = "16bit" if activations == "16bit" else problem.input_scheme
+    if refusal := _refuse_scheme(scheme, problem, arch):
+        if activations == "checkpoint":
+            raise Error(f"{refusal}; activations='auto' would keep them in 16 bits")
+        rejected.append((f"{scheme} activations", refusal))
+        scheme = "16bit"
+    evidence: Evidence = "compiled" if flavour == RTX else "declared"
+    step = Step(1, TABLE if foreign else NATIVE, scheme, evidence, CHECKPOINT)
+    return Choice((step,), tuple(rejected))
+
+
+def _refuse_native(problem: Problem, arch: Arch) -> Refusal | None:
+    format = problem.format
+    if not arch.has("fp4" if format.bits == 4 or format.is_mx else "fp8"):
+        return f"{arch.name} lacks the types of {format.name}"
+    if format.block_n == 1 and any(k == format.block_k for _, k in problem.shapes):
+        return f"K={format.block_k} is a single block, whose scale TensorRT takes for a scalar"
+    return None
+
+
+def _refuse_scheme(scheme: str, problem: Problem, arch: Arch) -> Refusal | None:
+    if scheme == "16bit":
+        return None
+    if scheme not in _INPUT_FEATURE:
+        return f"the converters do not quantize activations as {scheme}"
+    if not arch.has(_INPUT_FEATURE[scheme]):
+        return f"{arch.name} has no tensor cores for {scheme} activations"
+    if _refuse_native(problem, arch):
+        return f"weights decoded by a table cannot use tensor cores for {scheme} activations"
+    if problem.op == "experts" and scheme in ("nvfp4", "fp8_tensor") and not problem.static_input:
+        return f"experts need an input_scale for {scheme} activations in TensorRT"
+    return None
