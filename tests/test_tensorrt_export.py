@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import SHARED, needs_shared, random_weight, relative_error
 from safetensors.torch import load_file
+from tensorrt_evaluator import E2M1
 from tensorrt_helpers import define, evaluate, needs_tensorrt, record_builds
 from torch import nn
 from torch.export import Dim
@@ -118,6 +119,39 @@ def test_a_language_model_takes_padding_and_any_size(tmp_path, monkeypatch):
     assert relative_error(padded[1, 3:], model(ids[1:2, 3:]).logits[0]) < 1e-5
     one_by_one = decode(definition, ids[:1], mask[:1], (1, 2, 3))
     assert relative_error(one_by_one, padded[:1, :3]) < 1e-5
+
+
+def check_recognised(model, x, format):
+    definition = define(model, (x,), "sm120")
+    assert [layer["format"] for layer in definition.program.report.to_dict()["layers"]] == [format]
+    assert relative_error(evaluate(definition, x)[0], model(x)) < 8e-3  # bfloat16
+
+
+@needs_tensorrt
+def test_plain_torch_dequantization_is_recognised():
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            weight = random_weight("mxfp4", 32, 64)
+            for name, tensor in {"data": weight.data, "scale": weight.scale, "table": E2M1}.items():
+                self.register_buffer(name, tensor)
+
+        def forward(self, x):
+            codes = torch.stack((self.data & 15, self.data >> 4), -1).flatten(-2)
+            scales = torch.exp2(self.scale.float() - 127).repeat_interleave(32, 1)
+            return x @ (self.table[codes.long()] * scales).to(x.dtype).T
+
+    check_recognised(Plain(), torch.randn(3, 64).bfloat16(), "mxfp4")
+
+
+@needs_tensorrt
+def test_torchao_is_recognised():
+    mx_formats = pytest.importorskip("torchao.prototype.mx_formats")
+    from torchao.quantization import quantize_
+
+    model = nn.Sequential(nn.Linear(64, 32, dtype=torch.bfloat16))
+    quantize_(model, mx_formats.NVFP4WeightOnlyConfig())
+    check_recognised(model, torch.randn(3, 64).bfloat16(), "nvfp4")
 
 
 @needs_tensorrt

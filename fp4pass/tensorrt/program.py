@@ -13,6 +13,7 @@ from fp4pass import internals, ops
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import Arch
 from fp4pass.options import Preferences
+from fp4pass.recognise import ProgramInputs, recognise
 from fp4pass.report import Layer, Report
 from fp4pass.tensorrt import compat, converters, support
 from fp4pass.tensorrt.manifest import Binding
@@ -54,6 +55,7 @@ def prepare(
     exported: ExportedProgram, names: Names, arch: Arch, flavour: str, preferences: Preferences
 ) -> Program:
     converters.register()
+    skipped = _recognise(exported)
     exported = compat.decompose(exported)
     for spec in exported.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
@@ -66,8 +68,24 @@ def prepare(
     quantized = [node for node in module.graph.nodes if node.target in ops.CANONICAL]
     layers = [_settle(node, arch, flavour, preferences) for node in quantized]
     _check_convertible(module)
-    report = Report(arch.name, list(dict.fromkeys(layers)))
+    report = Report(arch.name, list(dict.fromkeys(layers)), skipped)
     return Program(module, *_bindings(module, names, exported.range_constraints), report)
+
+
+class _FrozenInputs(ProgramInputs):
+    def require_same(self, node: fx.Node, build: Any) -> None:
+        """An engine's look-up tables are constants, and need no check that they stay the same."""
+
+
+def _recognise(exported: ExportedProgram) -> list[tuple[str, str]]:
+    """It must come first: constant folding would expand a weight that plain torch dequantizes."""
+    inputs, skipped = _FrozenInputs(exported), []
+    for module in exported.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
+            skipped += recognise(module, inputs)
+            module.recompile()
+    inputs.finish()
+    return list(dict.fromkeys(skipped))
 
 
 def _tensors_only(module: fx.GraphModule) -> fx.GraphModule:
