@@ -82,8 +82,12 @@ class LinearCall(NamedTuple):
         if self.x.numel() == 0:
             return self.empty()
         rows = self.x.reshape(-1, self.weight.k)
-        backend, scheme, (weight,) = plans.select(plan, rows.shape[0], [self.weight])
-        return backend.linear(rows, weight, scheme, arch).view(*self.x.shape[:-1], -1)
+        kernel = plans.select(plan, rows.shape[0])
+        (weight,) = kernel.reading([self.weight])
+        out = kernel.over_batches(
+            lambda x: kernel.backend.linear(x, weight, kernel.scheme, arch), rows
+        )
+        return out.view(*self.x.shape[:-1], -1)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         """For the input. Rounding of the activations counts as the identity."""
@@ -126,8 +130,13 @@ class ExpertsCall(NamedTuple):
     def run(self, plan: str, arch: Arch) -> Tensor:
         if self.x.numel() == 0:
             return self.empty()
-        backend, scheme, weights = plans.select(plan, self.x.shape[0], self.block.projections)
-        return backend.experts(self.x, self.ids, self.weights, self.block.of(weights), scheme, arch)
+        kernel = plans.select(plan, self.x.shape[0])
+        block = self.block.of(kernel.reading(self.block.projections))
+
+        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            return kernel.backend.experts(x, ids, weights, block, kernel.scheme, arch)
+
+        return kernel.over_batches(run, self.x, self.ids, self.weights)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         """For the input and the routing weights. Rounding of activations counts as the identity."""

@@ -1,5 +1,6 @@
 """Modules that hold packed weights and call the canonical ops."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from fp4pass.lowering.formats import QuantWeight
 from fp4pass.lowering.problem import Problem
 from fp4pass.state import Operands, PackedWeight, QuantLayer
 
+log = logging.getLogger("fp4pass")
+
 _ABSENT: Operands = (None,) * 5
 
 
@@ -25,6 +28,16 @@ def _autocast(x: Tensor) -> Tensor:
     return x
 
 
+def _keep_16_bits_if_uncalibrated(layer: QuantLayer, weights: list[QuantWeight]) -> None:
+    """Quantizing by an input scale of zero would give NaN for just the tokens that reach it."""
+    unset = sorted({index for weight in weights for index in weight.uncalibrated()})
+    if unset and weights[0].input_scheme != "16bit":
+        whose = f" for experts {', '.join(map(str, unset))}" if len(weights) > 1 else ""
+        log.warning("fp4pass: no usable input scale%s, so the activations stay in 16 bits", whose)
+        for holder in layer.holders().values():
+            holder.input_scheme = "16bit"
+
+
 class QuantLinear(PackedWeight, QuantLayer):
     """`nn.Linear` on a packed weight: [..., K] to [..., N]."""
 
@@ -32,6 +45,7 @@ class QuantLinear(PackedWeight, QuantLayer):
         super().__init__(w, bias)
         if len(w.shape) != 2:
             raise Error(f"QuantLinear takes one matrix, not a stack of shape {list(w.shape)}")
+        _keep_16_bits_if_uncalibrated(self, [w])
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = torch.ops.fp4pass.linear.default(
@@ -77,6 +91,7 @@ class QuantExperts(QuantLayer):
         self.requires_grad_(False)  # the op has no gradient for its biases
         self.activation = activation
         self.num_experts = down.shape[0]
+        _keep_16_bits_if_uncalibrated(self, [w for w in (gate, up, down) if w is not None])
 
     def forward(self, hidden: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """[T, H], [T, top_k], [T, top_k] to [T, H]. An id outside [0, E) contributes nothing."""

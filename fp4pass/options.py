@@ -28,11 +28,14 @@ class Preferences:
 
     activations: str | None = None
     allowed_backends: tuple[str, ...] | None = None
+    batch_invariant: bool | None = None
 
     def __post_init__(self) -> None:
         if self.activations is not None and self.activations not in ACTIVATION_MODES:
             modes = ", ".join(ACTIVATION_MODES)
             raise Error(f"activations must be one of {modes}, not {self.activations!r}")
+        if not isinstance(self.batch_invariant, bool | None):
+            raise Error(f"batch_invariant must be True or False, not {self.batch_invariant!r}")
         if self.allowed_backends == ():
             raise Error("allowed_backends is empty")
         for name in self.allowed_backends or ():
@@ -55,15 +58,23 @@ class Preferences:
     @staticmethod
     @functools.cache
     def decode(text: str) -> "Preferences":
-        return Options.parse(dict(pair.split("=") for pair in text.split())).preferences
+        pairs = (pair.split("=") for pair in text.split())
+        flags = {"True": True, "False": False}
+        return Options.parse({key: flags.get(value, value) for key, value in pairs}).preferences
 
     def choose(self, problem: Problem, target: Target) -> Choice:
-        return advice.advise(problem, target, self.activations or "auto", self.allowed_backends)
+        return advice.advise(*self._question(problem, target))
 
     def layout(self, problem: Problem, target: Target) -> str:
         """The layout to pack a layer's weights in."""
-        options = self.activations or "auto", self.allowed_backends
-        return advice.best_layout(problem, advice.proven(problem, target, *options), *options)
+        target = advice.proven(*self._question(problem, target))
+        return advice.best_layout(*self._question(problem, target))
+
+    def _question(
+        self, problem: Problem, target: Target
+    ) -> tuple[Problem, Target, str, advice.Allowed]:
+        problem = dataclasses.replace(problem, batch_invariant=bool(self.batch_invariant))
+        return problem, target, self.activations or "auto", self.allowed_backends
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,9 @@ class Options:
         if not isinstance(assume_installed, bool):
             raise Error(f"assume_installed must be True or False, not {assume_installed!r}")
         preferences = Preferences(
-            rest.pop("activations", None), _backend_names(rest.pop("allowed_backends", None))
+            rest.pop("activations", None),
+            _backend_names(rest.pop("allowed_backends", None)),
+            rest.pop("batch_invariant", None),
         )
         arch = None if target is None else arch_named(str(target))
         return Options(arch, assume_installed, preferences, _inductor_settings(rest))
@@ -91,7 +104,14 @@ class Options:
         return Target.of(self.arch or arch_of(device), self.assume_installed)
 
 
-_OWN_KEYS = ("target", "allowed_backends", "activations", "assume_installed", "mode")
+_OWN_KEYS = (
+    "target",
+    "allowed_backends",
+    "activations",
+    "batch_invariant",
+    "assume_installed",
+    "mode",
+)
 
 
 def _backend_names(value: object) -> tuple[str, ...] | None:

@@ -24,7 +24,7 @@ def best_layout(
 def prepack(model: Model, **options: Any) -> Model:
     """Convert each quantized layer's weights, in place, for the kernels that `options` lead to.
 
-    The layers keep `activations` and `allowed_backends`, for eager calls and for compiling.
+    The layers keep the options that steer the choice, for eager calls and for compiling.
     """
     if not isinstance(model, nn.Module):
         raise Error(f"prepack takes a module, not {type(model).__name__}")

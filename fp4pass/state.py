@@ -67,6 +67,8 @@ class PackedWeight(nn.Module):
             new = QuantWeight(data, scale, self.format, *factors, input_scheme=self.input_scheme)
             if new.shape[-2:] != (self.out_features, self.in_features):
                 raise Error(f"its shape is {list(new.shape)}, which is not the layer's")
+            if self.input_scheme != "16bit" and new.uncalibrated():
+                raise Error("it has an input scale of zero, but this layer quantizes its input")
         except Error as error:
             raise Error(f"cannot load {prefix}weight: {error}") from None
         return Projection(

@@ -1,5 +1,6 @@
 """Which kernel serves a layer, at each number of tokens: a pure function of problem and target."""
 
+import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Step:
     scheme: str  # as `emulation.label` gives it
     evidence: Evidence
     layout: str | None
+    batch: int | None = None  # if set, tokens go through the kernel exactly this many at a time
 
     @property
     def precision(self) -> str:
@@ -70,7 +72,7 @@ def choose(
             f"no allowed backend runs this {problem.format.name} {problem.op} "
             f"on {target.arch.name} ({reasons})"
         )
-    steps = _steps(candidates, strict_order=allowed_backends is not None)
+    steps = _steps(candidates, allowed_backends is not None, problem.batch_invariant)
     used = list(dict.fromkeys(step.backend for step in steps))
     for name, _, fast_from in candidates:
         if name not in used and fast_from == math.inf:
@@ -86,6 +88,8 @@ def _permitted_offers(
     offers = BACKENDS[name].offers(problem, target)
     if isinstance(offers, Refusal):
         return offers
+    if problem.batch_invariant and not (offers := _invariant(offers, problem)):
+        return "its result for a token may depend on the rest of the batch"
     declared = problem.input_scheme
     if permitted := [offer for offer in offers if _permits(activations, declared, offer)]:
         return permitted
@@ -94,6 +98,15 @@ def _permitted_offers(
         f"takes {schemes} activations, which activations={activations!r} rules out "
         f"for a checkpoint that declares {declared}"
     )
+
+
+def _invariant(offers: list[Offer], problem: Problem) -> list[Offer]:
+    """One kernel must serve every token count, and no scale may come from the whole batch."""
+    return [
+        dataclasses.replace(offer, max_tokens=None)
+        for offer in offers
+        if offer.invariant_batch and not problem.scales_by_batch(offer.scheme)
+    ]
 
 
 def _permits(activations: str, declared: str, offer: Offer) -> bool:
@@ -116,7 +129,7 @@ def _fast_from(offer: Offer, layout: str) -> float:
     return max(offer.min_tokens, offer.converts_from)
 
 
-def _steps(candidates: list[_Candidate], strict_order: bool) -> tuple[Step, ...]:
+def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) -> tuple[Step, ...]:
     """A user's order of backends holds even where a later one would be faster.
 
     Only a kernel made for few tokens steps aside in either case, if there is another.
@@ -135,5 +148,6 @@ def _steps(candidates: list[_Candidate], strict_order: bool) -> tuple[Step, ...]
         name, offer, _ = best(tokens)
         scheme = emulation.label(offer)
         if not steps or (steps[-1].backend, steps[-1].scheme) != (name, scheme):
-            steps.append(Step(tokens, name, scheme, offer.evidence, offer.layout))
+            batch = offer.invariant_batch if invariant else None
+            steps.append(Step(tokens, name, scheme, offer.evidence, offer.layout, batch))
     return tuple(steps)

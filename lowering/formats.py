@@ -88,6 +88,13 @@ class QuantWeight:
             return codec.dequantize(whole)
         return torch.stack([codec.dequantize(whole.expert(e)) for e in range(self.shape[0])])
 
+    def uncalibrated(self) -> list[int]:
+        """The experts (0 for a dense layer) whose input scale is zero, or too small to invert."""
+        if self.input_scale is None or self.input_scale.is_meta:
+            return []
+        unusable = self.input_scale.flatten() < torch.finfo(torch.float32).tiny
+        return unusable.nonzero().flatten().tolist()
+
     def _checked_factor(
         self, name: str, value: Tensor | float | None, per_row: bool
     ) -> Tensor | None:

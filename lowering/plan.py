@@ -1,7 +1,7 @@
 """A choice as the text that an emitted op carries.
 
 "1:direct/16bit 17:cutlass/nvfp4/tiled" has two steps, each with its first token count, backend and
-input scheme, and the layout if the backend needs one.
+input scheme, and the layout if the backend needs one. A last "@16" means in batches of 16.
 
 The op branches on the token count itself, so a new length never recompiles. Being an argument, the
 plan is part of every cache key. Exported programs store it, so its grammar may only grow.
@@ -9,8 +9,12 @@ plan is part of every cache key. Exported programs store it, so its grammar may 
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Projection
@@ -24,11 +28,31 @@ class Kernel(NamedTuple):
     backend: Backend
     scheme: str
     layout: str | None
+    batch: int | None
+
+    def reading(self, weights: Sequence[Projection]) -> list[Projection]:
+        """`weights` as this kernel takes them: converted, unless they already are."""
+        return layouts.convert(weights, self.layout) if self.layout else layouts.readable(weights)
+
+    def over_batches(self, run: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+        """`run(*rows)`, in padded batches of one size if the plan asks for that."""
+        if self.batch is None:
+            return run(*rows)
+        tokens = len(rows[0])
+        # Integers are expert ids, and -1 is no expert.
+        padded = (
+            F.pad(t, (0, 0, 0, -tokens % self.batch), value=0 if t.is_floating_point() else -1)
+            for t in rows
+        )
+        batches = zip(*(t.contiguous().split(self.batch) for t in padded), strict=True)
+        return torch.cat([run(*batch) for batch in batches])[:tokens]
 
 
 def encode(choice: Choice) -> str:
     return " ".join(
-        f"{step.min_tokens}:{step.backend}/{step.scheme}{f'/{step.layout}' if step.layout else ''}"
+        f"{step.min_tokens}:{step.backend}/{step.scheme}"
+        + (f"/{step.layout}" if step.layout else "")
+        + (f"@{step.batch}" if step.batch else "")
         for step in choice.steps
     )
 
@@ -37,20 +61,14 @@ def encode(choice: Choice) -> str:
 def _decode(plan: str) -> list[tuple[int, Kernel]]:
     steps = []
     for text in plan.split():
-        step = re.fullmatch(r"(\d+):(\w+)/(\w+)(?:/(\w+))?", text)
+        step = re.fullmatch(r"(\d+):(\w+)/(\w+)(?:/(\w+))?(?:@(\d+))?", text)
         if step is None or step[2] not in BACKENDS:
             raise Error(f"cannot read the plan {plan!r}; was it made by a newer fp4pass?")
-        steps.append((int(step[1]), Kernel(BACKENDS[step[2]], step[3], step[4])))
+        batch = int(step[5]) if step[5] else None
+        steps.append((int(step[1]), Kernel(BACKENDS[step[2]], step[3], step[4], batch)))
     return steps
 
 
-def select(
-    plan: str, tokens: int, weights: Sequence[Projection]
-) -> tuple[Backend, str, list[Projection]]:
-    """For one token or more: the backend, the input scheme, and `weights` as it reads them."""
-    backend, scheme, layout = next(k for start, k in reversed(_decode(plan)) if tokens >= start)
-    return (
-        backend,
-        scheme,
-        layouts.convert(weights, layout) if layout else layouts.readable(weights),
-    )
+def select(plan: str, tokens: int) -> Kernel:
+    """The kernel for one token or more."""
+    return next(kernel for start, kernel in reversed(_decode(plan)) if tokens >= start)

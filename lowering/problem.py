@@ -34,6 +34,7 @@ class Problem:
     top_k: int = 1
     activation: str = ""  # empty for experts that are a single projection
     gated: bool = False
+    batch_invariant: bool = False
 
     @staticmethod
     def of_linear(weight: Projection, dtype: torch.dtype, input_scheme: str = "16bit") -> "Problem":
@@ -56,6 +57,10 @@ class Problem:
     def tokens_for(self, rows: int) -> int:
         """The tokens at which a weight, or the average expert's, meets that many rows."""
         return -(-rows * self.num_experts // self.top_k)
+
+    def scales_by_batch(self, scheme: str) -> bool:
+        """Whether `scheme` would take a scale from all tokens, for want of an input scale."""
+        return scheme in ("nvfp4", "fp8_tensor") and not self.static_input
 
     def native_scheme(self) -> str:
         """The declared scheme, or else the one that tensor cores pair with this format."""
@@ -96,6 +101,8 @@ class Offer:
     emulated: bool = False  # it rounds the activations, but gains no speed from that
     layout: str | None = None  # the layout that it needs; None if it reads the shared ones
     converts_from: int | None = None  # the tokens from which it wins even converting on each call
+    # Given exactly this many tokens, it computes each in the same way whatever the others are.
+    invariant_batch: int | None = None
 
 
 Refusal = str  # a sentence, with the numbers in it

@@ -240,3 +240,19 @@ def test_bad_layers_and_calls_are_errors():
     ]:
         with pytest.raises(fp4pass.Error, match=message):
             action()
+
+
+def test_experts_that_calibration_never_reached_stay_weight_only(caplog):
+    """vLLM issue 45212: their input scale was inverted, and only some prompts gave NaN."""
+    module = random_experts("nvfp4", 4, 128, 128, input_scale=torch.tensor([0.01, 0.01, 0, 1e-42]))
+    assert "experts 2, 3" in caplog.text
+    args = torch.randn(4, 128).half(), torch.arange(4)[:, None], torch.ones(4, 1)
+    expected = module(*args)
+    assert expected.isfinite().all()
+    assert torch.equal(fp4pass.prepack(module, activations="checkpoint")(*args), expected)
+    (layer,) = fp4pass.explain(module, *args, target="sm120", assume_installed=True).to_dict()[
+        "layers"
+    ]
+    assert {choice["activations"] for choice in layer["choices"]} == {"16bit"}
+    with pytest.raises(fp4pass.Error, match="input scale of zero"):
+        random_experts("nvfp4", 4, 128, 128, input_scale=0.01).load_state_dict(module.state_dict())

@@ -5,7 +5,7 @@ import sys
 import torch
 import typer
 
-from fp4pass.cli import doctor, export, plan, run
+from fp4pass.cli import bench, doctor, export, plan, run
 from fp4pass.cli.terminal import printable
 from fp4pass.kernels.errors import Error
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(run.run)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
+app.command()(bench.bench)
 app.command()(export.export)
 
 

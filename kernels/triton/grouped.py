@@ -157,14 +157,13 @@ def experts(
 ) -> Tensor:
     hidden = hidden if hidden.stride(1) == 1 else hidden.contiguous()
     ids, weights = ids.contiguous(), weights.contiguous()
-    (tokens, top_k), pairs, count, k = ids.shape, ids.numel(), block.num_experts, hidden.shape[1]
+    top_k, pairs, count, k = ids.shape[1], ids.numel(), block.num_experts, hidden.shape[1]
     most_tiles = min(pairs, pairs // height + count)
     order, positions, starts, tiles = (
         ids.new_empty(shape, dtype=torch.int32)
         for shape in ((pairs,), (pairs,), (count + 1,), (most_tiles, 2))
     )
     rows, groups = hidden.new_empty((most_tiles * height, k)), Groups(tiles, height)
-    out = hidden.new_empty((tokens, block.down.n))
     with torch.cuda.device_of(hidden):
         _sort[(count,)](ids, order, starts, pairs, STEP=512 if pairs <= 2048 else 4096)
         columns = 8192 // height
@@ -175,7 +174,15 @@ def experts(
         if block.up is not None:
             rows = matmul(rows, block.first, block.activation, groups)
         rows = matmul(rows, [block.down], "none", groups)
-        _combine[(tokens, triton.cdiv(block.down.n, 1024))](
-            rows, out, ids, weights, positions, block.down.n, top_k, count, COLUMNS=1024
-        )
+        return weighted_sum(rows, ids, weights, positions, count)
+
+
+def weighted_sum(
+    rows: Tensor, ids: Tensor, weights: Tensor, positions: Tensor, experts: int
+) -> Tensor:
+    (tokens, top_k), n = ids.shape, rows.shape[1]
+    out = rows.new_empty((tokens, n))
+    _combine[(tokens, triton.cdiv(n, 1024))](
+        rows, out, ids, weights, positions, n, top_k, experts, 1024
+    )
     return out

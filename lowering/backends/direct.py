@@ -44,7 +44,9 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
             f"install torch for CUDA {show(needed)} or later"
         )
     max_tokens = None if _has_pipeline(problem, arch) else _few_tokens(problem)
-    return emulation.offers(Offer("16bit", own_evidence(arch), max_tokens=max_tokens), problem)
+    batch = min(_few_tokens(problem), 16)
+    offer = Offer("16bit", own_evidence(arch), max_tokens=max_tokens, invariant_batch=batch)
+    return emulation.offers(offer, problem)
 
 
 def _has_pipeline(problem: Problem, arch: Arch) -> bool:

@@ -15,7 +15,7 @@ from fp4pass.lowering.problem import Offer, Problem, Refusal, provider_evidence,
 from fp4pass.lowering.targets import GPUS, Arch, Target
 from fp4pass.lowering.toolchain import show
 
-_TYPE_IDS = {4: 562949953487106, 8: 2814749767172868}  # vLLM's ScalarType ids of E2M1 and E4M3
+TYPE_IDS = {4: 562949953487106, 8: 2814749767172868}  # vLLM's ScalarType ids of E2M1 and E4M3
 _HAS_CUBINS = ("sm75", "sm80", "sm86", "sm87", "sm89")  # in vLLM's wheel; the rest is PTX
 
 
@@ -101,7 +101,7 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     def gemm(data: Tensor, scale: Tensor, global_scale: Tensor | None, locks: Tensor) -> Tensor:
         product: Tensor = providers.library("marlin")._C.marlin_gemm(
             *(x, None, data, None, scale, global_scale, None, locks),
-            *(_TYPE_IDS[weight.format.bits], len(x), padded(weight.n), x.shape[1]),
+            *(TYPE_IDS[weight.format.bits], len(x), padded(weight.n), x.shape[1]),
             *(False, True, False),  # no atomics, partial sums in float32, no zero points
         )
         return product
@@ -124,7 +124,7 @@ def _grouped(x: Tensor, matrices: Sequence[Projection], activation: str, groups:
         product: Tensor = providers.library("marlin")._moe_C.moe_wna16_marlin_gemm(
             *(x, None, data, None, scale, global_scale, None, locks),
             *(sorted_rows, experts, used_rows, unused_weights, groups.height, 1, False),
-            *(_TYPE_IDS[first.format.bits], len(x), padded(first.n), x.shape[1]),
+            *(TYPE_IDS[first.format.bits], len(x), padded(first.n), x.shape[1]),
             *(False, True, False, -1, -1, -1),  # as above, and its own choice of tiles
         )
         return product

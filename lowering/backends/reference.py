@@ -13,7 +13,7 @@ from fp4pass.lowering.targets import Arch, Target
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     evidence: Evidence = "executed" if target.arch.name in ("cpu", "sm90") else "declared"
-    return emulation.offers(Offer("16bit", evidence), problem)
+    return emulation.offers(Offer("16bit", evidence, invariant_batch=1), problem)
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:

@@ -28,13 +28,12 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     schemes = dict.fromkeys([problem.native_scheme(), "mxfp8"])
     native = [s for s in schemes if _has_tensor_cores(problem, s, target)]
     quantized = [Offer(s, evidence, min_tokens=problem.tokens_for(17)) for s in native]
-    weight_only, emulated = emulation.offers(Offer("16bit", evidence), problem)
+    weight_only, emulated = emulation.offers(Offer("16bit", evidence, invariant_batch=64), problem)
     return [*quantized, weight_only, *([] if emulated.scheme in native else [emulated])]
 
 
 def _has_tensor_cores(problem: Problem, scheme: str, target: Target) -> bool:
-    whole_batch_scale = scheme in ("nvfp4", "fp8_tensor") and not problem.static_input
-    if problem.op == "experts" and whole_batch_scale:
+    if problem.op == "experts" and problem.scales_by_batch(scheme):
         return False
     if problem.format.scale_dtype == torch.float32:
         return scheme in _FLOAT_SCALED and target.arch.has("fp8")

@@ -114,3 +114,24 @@ def test_gate_and_up_keep_their_own_global_scales(kernel):
 def test_each_clamp_of_swiglu_oss(kernel, gate, up, expected):
     value = first_column_through(kernel, gate, up, "swiglu_oss", gate_scale=2.0, up_scale=2.0)
     assert value == pytest.approx(expected, rel=0.005)
+
+
+def test_offsets_past_2_to_the_31(kernel):
+    """vLLM PR 34507. The hidden activations have 2.15 billion elements."""
+    if (
+        kernel.device == "cpu"
+        or kernel.dtype != torch.bfloat16
+        or torch.cuda.mem_get_info()[0] < 12e9
+    ):
+        pytest.skip("needs bf16 and 12 GB of GPU memory")
+    block, (ids, weights), hidden = (
+        block_of("nvfp4", 8, 128, 4096),
+        random_routing(1, 8, 8),
+        halves(1, 128),
+    )
+    out = kernel.experts(*(t.expand(65600, -1) for t in (hidden, ids, weights)), block)
+    assert (out == out[0]).all()
+    assert (
+        relative_error(out[-1:], reference.experts(hidden, ids, weights, block))
+        < 2 * kernel.rounding
+    )

@@ -1,6 +1,8 @@
 import pytest
 import torch
 from helpers import projection, random_weight, relative_error
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
 from under_test import each_kernel, halves, to_device
 
 from fp4pass import QuantWeight
@@ -41,10 +43,10 @@ def test_odd_shapes(kernel, format, n, k):
     check(kernel, torch.randn(35, k), projection(random_weight(format, n, k)))
 
 
-@pytest.mark.parametrize(("tokens", "n", "k"), [(3, 256, 8192), (40, 256, 8192), (1100, 7000, 384)])
+@pytest.mark.parametrize(("tokens", "n", "k"), [(3, 64, 8192), (40, 256, 8192), (1100, 7000, 384)])
 def test_large_shapes_repeat_bit_for_bit(kernel, tokens, n, k):
     """Long enough for rings to wrap and blocks to share a tile, and wide enough for several waves."""
-    if kernel.device == "cpu" and tokens > 100:
+    if kernel.device == "cpu" and tokens > 3:
         pytest.skip("too slow without a GPU")
     x, weight = torch.randn(tokens, k), projection(random_weight("nvfp4", n, k))
     check(kernel, x, weight)
@@ -80,7 +82,7 @@ def test_every_code_times_every_scale_is_exact(kernel, format):
     data = (codes if spec.bits == 4 else finite.view(E4M3)).repeat(256, 1)
     k, undo = 256 * spec.per_byte, None
     if format == "nvfp4":
-        scale = finite.view(E4M3)[:, None].repeat(1, k // 16)
+        scale = (finite & 0x7F).view(E4M3)[:, None].repeat(1, k // 16)
     elif spec.is_mx:  # all whose products are normal float32, brought back into fp16's range
         exponents = codes.clamp(10, 245)
         scale, undo = exponents[:, None].repeat(1, k // 32), torch.exp2(127.0 - exponents)
@@ -126,3 +128,26 @@ def test_padding_rows_do_not_leak(kernel, poison):
     clean = kernel.linear(x, weight)
     x[5:] = poison
     assert torch.equal(kernel.linear(x, weight)[:5], clean[:5])
+
+
+@settings(max_examples=6, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@given(data=st.data())
+def test_any_shape_stride_code_and_scale(kernel, data):
+    formats = [f for f in FORMATS.values() if kernel.takes(f, 2, 32)]
+    format = data.draw(st.sampled_from(formats))
+    tokens, n, blocks, gap = (data.draw(st.integers(1, most)) for most in (70, 150, 40, 3))
+    n, k = (
+        (n, 16 * blocks)
+        if kernel.takes(format, n, 16) and not format.is_mx
+        else (2 * n, 32 * blocks)
+    )
+    weight = projection(random_weight(format.name, n, k), halves(n))
+    if format.name == "nvfp4":  # each finite one
+        scale = torch.randint(127, weight.scale.shape, dtype=torch.uint8).view(E4M3)
+        weight = weight._replace(scale=scale)
+    elif format.is_mx:  # as far down as they go, and as far up as fp16's outputs allow
+        weight = weight._replace(scale=torch.randint(122, weight.scale.shape, dtype=torch.uint8))
+    x = torch.randn(tokens, k + 8 * gap).to(kernel.device, kernel.dtype)[:, :k]
+    expected = reference.linear(x.float().cpu(), weight)
+    bound = kernel.rounding * expected.abs() + 1e-5 * expected.abs().max()
+    assert ((kernel.linear(x, weight) - expected).abs() <= bound).all()

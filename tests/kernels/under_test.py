@@ -45,14 +45,14 @@ class Kernel:
         """A bound on the relative error of rounding once to the dtype: half its epsilon."""
         return torch.finfo(self.dtype).eps / 2
 
+    def takes(self, format, n, k):
+        if self.module is hopper:
+            return hopper.fits(format, self.dtype, n, k, self.chip)
+        return self.module is not stream or k % 8 == 0
+
     def skip_unless_it_takes(self, *weights):
-        for w in filter(None, weights):
-            if self.module is hopper and not hopper.fits(w.format, self.dtype, w.n, w.k, self.chip):
-                pytest.skip("not a case for the Hopper pipeline")
-            if self.module is stream and (w.k % 8 or not self.chip.has("bf16")):
-                pytest.skip("not a case for the streaming kernel")
-        if self.dtype == torch.bfloat16 and not self.chip.has("bf16"):
-            pytest.skip("this GPU has no bf16")
+        if not all(self.takes(w.format, w.n, w.k) for w in weights if w):
+            pytest.skip("not a case for this kernel")
 
     def linear(self, x, weight):
         self.skip_unless_it_takes(weight)
@@ -68,10 +68,17 @@ class Kernel:
 def _params():
     if INTERPRETING:  # its bf16 arithmetic is wrong
         return [pytest.param(Kernel(weight_only, "cpu", torch.float16), id="interpreted")]
+    chip = arch_of(torch.device("cuda")) if torch.cuda.is_available() else ARCHS["sm90"]
+    kernels = [
+        ("stream", stream, "bf16"),
+        ("hopper", hopper, "wgmma"),
+        ("triton", weight_only, "fp16"),
+    ]
     gpu = [
         pytest.param(Kernel(module, "cuda", dtype), id=f"{name}-{short}", marks=pytest.mark.gpu)
-        for name, module in (("stream", stream), ("hopper", hopper), ("triton", weight_only))
+        for name, module, needs in kernels
         for short, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16))
+        if chip.has(needs) and chip.has(short)
     ]
     return [pytest.param(Kernel(Reference, "cpu", torch.float16), id="reference"), *gpu]
 

@@ -1,0 +1,1 @@
+"""`fp4pass bench`: our kernels beside their peers, in one run."""
