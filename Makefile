@@ -1,8 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Versions to hold the install to, such as PINS="torch==2.11.0". By default the newest that install.
-PINS ?=
 PYTEST_ARGS ?=
 
 .PHONY: demo test lint
@@ -20,5 +18,5 @@ lint: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable ".[test,lint]" $(PINS)
+	$(BIN)/pip install --editable ".[test,lint]"
 	touch $@

@@ -11,7 +11,7 @@ import triton.language as tl
 from fp4pass.kernels.arguments import scaling
 from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.operands import Experts, Groups, Projection
-from fp4pass.kernels.triton import grouped, inputs
+from fp4pass.kernels.triton import epilogue, grouped, inputs
 from fp4pass.kernels.triton.grouped import locate
 from fp4pass.kernels.triton.weights import (
     load_columns,
@@ -118,19 +118,37 @@ def _launch(
     scheme: str,
     chip: Chip,
 ) -> Tensor:
-    first = matrices[0]
     quantized = inputs.quantize(x, scheme, inputs.static_scale(x, scheme, matrices), groups)
+    multiply = partial(_multiply, quantized, x.dtype, groups, inputs.BLOCKS.get(scheme, 0), chip)
+    if len(matrices) == 1 or matrices[0].format.scale_dtype == torch.float32:
+        return multiply(matrices, activation)
+    # For tcgen05, Triton 3.6 cannot compile two block-scaled products that share an operand.
+    products = [multiply([weight], "none") for weight in matrices]
+    finished = [weight._replace(global_scale=None, bias=None) for weight in matrices]
+    return epilogue.finish(products, finished, activation, groups)
+
+
+def _multiply(
+    quantized: inputs.Quantized,
+    dtype: torch.dtype,
+    groups: Groups | None,
+    x_block: int,
+    chip: Chip,
+    matrices: Sequence[Projection],
+    activation: str,
+) -> Tensor:
+    x, first = quantized.data, matrices[0]
     height = groups.height if groups else 64 if len(x) <= 64 else 128
     # tcgen05 takes block scales only in tiles of 128 rows.
     rows = 64 if first.format.scale_dtype == torch.float32 else 128
     stage_bytes = 144 * (height + rows * len(matrices))
-    out = x.new_empty((len(x), first.n))
+    out = x.new_empty((len(x), first.n), dtype=dtype)
     _matmul[(triton.cdiv(len(x), height) * triton.cdiv(first.n, rows),)](
-        *(*quantized, out, *weight_arguments(matrices, x.dtype), groups and groups.tiles, len(x)),
+        *(*quantized, out, *weight_arguments(matrices, dtype), groups and groups.tiles, len(x)),
         N=first.n,
         K=first.k,
-        X_BITS=4 if quantized.data.dtype == torch.uint8 else 8,
-        X_BLOCK=inputs.BLOCKS.get(scheme, 0),
+        X_BITS=4 if x.dtype == torch.uint8 else 8,
+        X_BLOCK=x_block,
         BITS=first.format.bits,
         SCALING=scaling(first.format),
         TILED=first.tiled,

@@ -8,15 +8,16 @@ from fp4pass.lowering import emulation
 from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal, own_evidence, refuse_dtype
 from fp4pass.lowering.targets import Arch, Target
 
-# Where `tl.dot_scaled` compiles to a block-scaled instruction, by (format, input scheme): from
-# Triton 3.6 on, and also from 3.8 on. Elsewhere it fails, or quietly multiplies in bf16.
-_BLOCK_SCALED = {
+# Where a product compiles to the tensor cores for its types: from Triton 3.6 on, and also from 3.8
+# on. Elsewhere it fails, or quietly multiplies in 16 bits.
+_FP8 = ("sm89 sm90 sm100 sm103 sm107 sm120", "sm110 sm121")
+_FP8_SCHEMES = ("fp8_tensor", "fp8_token", "fp8_group", "fp8_group_ue8m0")
+_BLOCK_SCALED = {  # by format and input scheme
     ("nvfp4", "nvfp4"): ("sm100 sm103 sm120", "sm110 sm121"),
     ("mxfp4", "mxfp4"): ("sm100 sm103 sm120", "sm110 sm121"),
     ("mxfp8", "mxfp8"): ("sm100 sm103 sm120", "sm110 sm121"),
     ("mxfp4", "mxfp8"): ("sm100 sm103", ""),
 }
-_FLOAT_SCALED = ("fp8_tensor", "fp8_token", "fp8_group", "fp8_group_ue8m0")
 
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
@@ -35,9 +36,9 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
 def _has_tensor_cores(problem: Problem, scheme: str, target: Target) -> bool:
     if problem.op == "experts" and problem.scales_by_batch(scheme):
         return False
-    if problem.format.scale_dtype == torch.float32:
-        return scheme in _FLOAT_SCALED and target.arch.has("fp8")
     always, recent = _BLOCK_SCALED.get((problem.format.name, scheme), ("", ""))
+    if problem.format.scale_dtype == torch.float32 and scheme in _FP8_SCHEMES:
+        always, recent = _FP8
     is_recent = (target.toolchain.triton or (0, 0)) >= (3, 8)
     return target.arch.name in f"{always} {recent if is_recent else ''}".split()
 

@@ -169,4 +169,4 @@ def test_triton_with_quantized_activations(arch, format, scheme):
     products = [kernel.asm["ptx"] for kernel in kernels if kernel.name == "_matmul"]
     fp8 = r"mma\S*\.(e4m3\.e4m3|kind::f8f6f4)"
     instruction = fp8 if format.startswith("fp8") else r"mma\S*\.block_scale"
-    assert len(products) == 3 and all(re.search(instruction, ptx) for ptx in products)
+    assert len(products) >= 3 and all(re.search(instruction, ptx) for ptx in products)

@@ -1,0 +1,69 @@
+"""Writes docs/support.md from the backends' own answers. A test fails when the two differ."""
+
+from pathlib import Path
+
+import torch
+
+from fp4pass.lowering.backends import BACKENDS
+from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
+from fp4pass.lowering.problem import Problem
+from fp4pass.lowering.targets import GPUS, Arch, Target
+
+PAGE = Path(__file__).resolve().parents[1] / "docs/support.md"
+SCHEMES = {"fp8_channel": ["fp8_token"], "fp8_block": ["fp8_group", "fp8_group_ue8m0"]}
+MARKS = {"executed": "**E**", "compiled": "C", "declared": "d"}
+INTRODUCTION = """\
+# Support
+
+Which backend can run what, with every provider installed and current tools. This page is generated
+by `python scripts/support_table.py`. [Backends](backends.md) has the limits on shapes and types,
+and says which of these is chosen.
+
+| Mark | Evidence |
+|---|---|
+| **E** | Executed: it has run on this architecture and matched the reference |
+| C | Compiled: the tests build it for this architecture and check its instructions and shared memory |
+| d | Declared: only the source says that it works |
+
+`fp4pass doctor` executes all of them on your own card.
+"""
+
+
+def problems(op: str, format: str, arch: Arch) -> list[Problem]:
+    dtype = torch.bfloat16 if arch.has("bf16") else torch.float16
+    block = {"num_experts": 8, "top_k": 2, "activation": "silu", "gated": True}
+    return [
+        Problem(op, FORMATS[format], 512, 512, dtype, scheme, True, **(block if op == "experts" else {}))
+        for scheme in SCHEMES.get(format, [format])
+    ]
+
+
+def table(op: str) -> str:
+    lines = [["Backend", "Weights", "Activations", *(arch.name for arch in GPUS)]]
+    lines.append(["---"] * len(lines[0]))
+    for name, backend in BACKENDS.items():
+        formats_by_row: dict[tuple[str, ...], list[str]] = {}
+        for format in FORMATS if name != "reference" else ():
+            marks: dict[str, dict[Arch, str]] = {}
+            for arch in GPUS:
+                for problem in problems(op, format, arch):
+                    offers = backend.offers(problem, Target(arch))
+                    for offer in () if isinstance(offers, str) else offers:
+                        if not offer.emulated:
+                            precision = INPUT_SCHEMES[offer.scheme]
+                            marks.setdefault(precision, {})[arch] = MARKS[offer.evidence]
+            for precision, row in marks.items():
+                cells = (precision, *(row.get(arch, "") for arch in GPUS))
+                formats_by_row.setdefault(cells, []).append(format)
+        for cells, formats in formats_by_row.items():
+            weights = "all" if len(formats) == len(FORMATS) else ", ".join(formats)
+            lines.append([f"`{name}`", weights, *cells])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def page() -> str:
+    return f"{INTRODUCTION}\n## Linear\n\n{table('linear')}\n## Experts\n\n{table('experts')}"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
