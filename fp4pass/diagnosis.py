@@ -10,6 +10,7 @@ from torch import Tensor
 from fp4pass import samples
 from fp4pass.calls import Call, ExpertsCall, LinearCall
 from fp4pass.kernels.operands import Experts
+from fp4pass.lowering import plan as plans
 from fp4pass.lowering import providers
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
@@ -71,7 +72,7 @@ def _calls(format: str, scheme: str, dtype: torch.dtype, device: torch.device) -
 
 def _error(calls: list[Call], backend: str, offer: Offer) -> float:
     arch, errors = arch_of(calls[0].x.device), []
-    plan = "/".join(filter(None, (f"1:{backend}", offer.scheme, offer.layout)))
+    plan = plans.of_one(backend, offer)
     for call in calls:
         exact: Tensor = call._replace(x=call.x.float()).run(f"1:reference/{offer.scheme}", arch)
         errors.append((call.run(plan, arch).float() - exact).norm() / exact.norm())

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Projection
-from fp4pass.lowering import layouts
+from fp4pass.lowering import emulation, layouts
 from fp4pass.lowering.backends import BACKENDS
-from fp4pass.lowering.choice import Choice
-from fp4pass.lowering.problem import Backend
+from fp4pass.lowering.choice import Choice, Step
+from fp4pass.lowering.problem import Backend, Offer
 
 
 class Kernel(NamedTuple):
@@ -54,6 +54,13 @@ def encode(choice: Choice) -> str:
         + (f"/{step.layout}" if step.layout else "")
         + (f"@{step.batch}" if step.batch else "")
         for step in choice.steps
+    )
+
+
+def of_one(backend: str, offer: Offer) -> str:
+    """The plan that runs one offer at every token count."""
+    return encode(
+        Choice((Step(1, backend, emulation.label(offer), offer.evidence, offer.layout),), ())
     )
 
 

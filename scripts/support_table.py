@@ -22,7 +22,7 @@ and says which of these is chosen.
 | Mark | Evidence |
 |---|---|
 | **E** | Executed: it has run on this architecture and matched the reference |
-| C | Compiled: the tests build it for this architecture and check its instructions and shared memory |
+| C | Compiled: the tests build it for this GPU, and check its instructions and shared memory |
 | d | Declared: only the source says that it works |
 
 `fp4pass doctor` executes all of them on your own card.
@@ -33,7 +33,9 @@ def problems(op: str, format: str, arch: Arch) -> list[Problem]:
     dtype = torch.bfloat16 if arch.has("bf16") else torch.float16
     block = {"num_experts": 8, "top_k": 2, "activation": "silu", "gated": True}
     return [
-        Problem(op, FORMATS[format], 512, 512, dtype, scheme, True, **(block if op == "experts" else {}))
+        Problem(
+            op, FORMATS[format], 512, 512, dtype, scheme, True, **(block if op == "experts" else {})
+        )
         for scheme in SCHEMES.get(format, [format])
     ]
 

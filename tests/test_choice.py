@@ -84,6 +84,18 @@ def test_workstation_blackwell_gets_native_fp4(target, caplog):
     assert (steps[0], steps[-1]) == (("direct", "16bit"), ("cutlass", "fp8"))
 
 
+@pytest.mark.parametrize("target", ["sm75", "sm80", "sm86", "sm89"])
+def test_each_layer_of_a_mixed_model_is_routed_on_its_own(target):
+    """vLLM issue 55008: the FP8 layers of an NVFP4 checkpoint went to FP8 kernels on an A100."""
+    layers = (layer("linear", format, input_scale=0.01)[0] for format in ("fp8_tensor", "nvfp4"))
+    model, x = torch.nn.Sequential(*layers), torch.zeros(4, 256, dtype=FP16)
+    report = fp4pass.explain(model, x, target=target, assume_installed=True).to_dict()
+    fp8, fp4 = (
+        {choice["activations"] for choice in entry["choices"]} for entry in report["layers"]
+    )
+    assert (fp8, fp4) == ({"16bit", "fp8"} if target == "sm89" else {"16bit"}, {"16bit"})
+
+
 def problem(op, format, scheme="16bit", dtype=BF16, n=512, k=512):
     routing = {"num_experts": 8, "top_k": 2, "activation": "silu", "gated": True}
     return Problem(

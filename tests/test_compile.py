@@ -44,13 +44,16 @@ assert not torch.cuda.is_initialized()
 @pytest.mark.parametrize("device", DEVICES)
 def test_token_counts_do_not_recompile(device):
     """compressed-tensors PR 741 reached the limit of 8, and fell back to eager."""
-    model = stack(*FORMATS).to(device)
-    compiled = torch.compile(model, backend="fp4pass", fullgraph=True)
+    widths = range(128, 128 + 32 * 13, 32)
+    shapes = zip([*FORMATS] * 2, widths[1:], widths, strict=False)
+    model = torch.nn.Sequential(*(fp4pass.QuantLinear(random_weight(*shape)) for shape in shapes))
+    compiled = torch.compile(model.to(device), backend="fp4pass", fullgraph=True, dynamic=True)
     counters.clear()
-    for tokens in (2, 7, 1, 16, 17, 33, 64, 65, 129, 512):
-        x = torch.randn(1, tokens, 128).to(device, torch.bfloat16)
-        assert torch.equal(compiled(x), model(x))
-    assert counters["stats"]["unique_graphs"] == 3  # the first size, any size, and one token
+    for leading in [(), (1,)]:
+        for tokens in (2, 7, 1, 16, 17, 33, 64, 65, 129, 512):
+            x = torch.randn(*leading, tokens, 128).to(device, torch.bfloat16)
+            assert torch.equal(compiled(x), model(x))
+    assert counters["stats"]["unique_graphs"] == 4  # for each rank: one token, and any number
 
 
 @pytest.mark.parametrize("device", DEVICES)

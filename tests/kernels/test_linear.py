@@ -94,42 +94,6 @@ def test_every_code_times_every_scale_is_exact(kernel, format):
     )
 
 
-def test_the_smallest_and_largest_block_scales_together(kernel):
-    """Marlin's repacking flushes the first to zero (vLLM PR 34577)."""
-    scale = torch.tensor([2.0**-9, 448, 0]).repeat_interleave(64)[:, None].repeat(1, 8).to(E4M3)
-    weight = QuantWeight(torch.full((192, 64), 0x22, dtype=torch.uint8), scale, "nvfp4")
-    out = kernel.linear(torch.ones(1, 128), projection(weight))
-    assert out.view(3, 64).tolist() == [[0.25] * 64, [57344] * 64, [0] * 64]
-
-
-def test_the_global_scale_is_applied_before_narrowing(kernel):
-    """The unscaled sum, 2,752,512, overflows fp16 (vLLM PR 37135)."""
-    data, scale = torch.full((128, 512), 0x77, dtype=torch.uint8), torch.full((128, 64), 448.0)
-    weight = QuantWeight(data, scale.to(E4M3), "nvfp4", 2.0**-12)
-    assert (kernel.linear(torch.ones(1, 1024), projection(weight)) == 672).all()
-
-
-def test_block_scales_are_not_rounded_to_powers_of_two(kernel):
-    """transformers issue 47030."""
-    weight = QuantWeight(torch.ones(128, 128).to(E4M3), torch.tensor([[0.75]]), "fp8_block")
-    assert (kernel.linear(torch.ones(1, 128), projection(weight)) == 96).all()
-
-
-def test_the_low_nibble_comes_first(kernel):
-    data, scale = torch.full((192, 64), 0x21, dtype=torch.uint8), torch.ones(192, 8).to(E4M3)
-    out = kernel.linear(torch.eye(128)[:2], projection(QuantWeight(data, scale, "nvfp4")))
-    assert out[:, 0].tolist() == [0.5, 1]
-
-
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_padding_rows_do_not_leak(kernel, poison):
-    """FlashInfer issue 3057. With K=576, the last chunk reaches into the next row."""
-    weight, x = projection(random_weight("nvfp4", 200, 576)), torch.randn(13, 576)
-    clean = kernel.linear(x, weight)
-    x[5:] = poison
-    assert torch.equal(kernel.linear(x, weight)[:5], clean[:5])
-
-
 @settings(max_examples=6, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(data=st.data())
 def test_any_shape_stride_code_and_scale(kernel, data):

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from fp4pass.calls import ExpertsCall, LinearCall
 from fp4pass.kernels import hopper, reference, stream
 from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.kernels.triton import weight_only
-from fp4pass.lowering.targets import ARCHS, arch_of
+from fp4pass.lowering import plan, providers
+from fp4pass.lowering.backends import BACKENDS
+from fp4pass.lowering.targets import ARCHS, Target, arch_of
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -22,6 +25,28 @@ class Reference:
     @staticmethod
     def experts(hidden, ids, weights, block, chip):
         return reference.experts(hidden, ids, weights, block)
+
+
+@dataclass
+class Offered:
+    """A backend's fastest kernel for a layer, whatever that does to the activations."""
+
+    name: str
+
+    def run(self, call, arch):
+        offers = BACKENDS[self.name].offers(call.problem("16bit"), Target.of(arch))
+        if refusal := offers if isinstance(offers, str) else providers.load_fault(self.name):
+            pytest.skip(refusal)
+        offer = offers[0]
+        if self.name == "triton" and offer.scheme == "16bit":
+            pytest.skip("weight-only, which is tested as such")
+        return call.run(plan.of_one(self.name, offer), arch)
+
+    def linear(self, x, weight, arch):
+        return self.run(LinearCall(x, weight), arch)
+
+    def experts(self, hidden, ids, weights, block, arch):
+        return self.run(ExpertsCall(hidden, ids, weights, block), arch)
 
 
 def to_device(value, device):
@@ -83,7 +108,15 @@ def _params():
     return [pytest.param(Kernel(Reference, "cpu", torch.float16), id="reference"), *gpu]
 
 
+_OFFERED = [
+    pytest.param(
+        Kernel(Offered(name), "cuda", torch.bfloat16), id=f"{name}-offer", marks=pytest.mark.gpu
+    )
+    for name in ("cutlass", "deepgemm", "cublas", "marlin", "triton")
+    if not INTERPRETING
+]
 each_kernel = pytest.mark.parametrize("kernel", _params())
+each_backend = pytest.mark.parametrize("kernel", _params() + _OFFERED)
 
 
 def halves(*shape):
