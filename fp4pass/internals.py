@@ -1,4 +1,4 @@
-"""Every use of torch's private API. tests/test_internals.py fails when torch changes one."""
+"""Every use of torch's private API, but for the recognisers' in recognise/private.py."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

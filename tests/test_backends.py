@@ -72,10 +72,13 @@ def test_experts(backend, format, scheme, dtype):
     module = random_experts(format, 6, hidden, width, bias=True, **declaring(scheme))
     if (scale := module.down_proj.input_scale) is not None:
         scale *= torch.linspace(1, 3, 6)
+    for bias in module.parameters():  # small enough not to hide the products' error
+        bias *= 0.2
     ids, weights = random_routing(150, 7, 2)  # 6 is out of range
     ids[ids == 3] = 0
     # Rounding the hidden activations to 16 bits first moves a few of their codes by a whole step.
-    bound = {"16bit": 0.008, "fp8": 0.02, "fp4": 0.06}[INPUT_SCHEMES[scheme]]
+    # In plain torch that costs up to 0.016 and 0.045, and not quantizing at all 0.044 and 0.15.
+    bound = {"16bit": 0.008, "fp8": 0.025, "fp4": 0.07}[INPUT_SCHEMES[scheme]]
     run_and_compare(
         module.to(dtype), [torch.randn(150, hidden).to(dtype), ids, weights], backend, bound
     )

@@ -1,0 +1,36 @@
+"""The block-scaled calls to torch, which need a Blackwell GPU, against torch's own shape checks."""
+
+import pytest
+import torch
+from helpers import projection, random_weight
+
+from fp4pass.kernels.triton import inputs
+from fp4pass.lowering import layouts
+from fp4pass.lowering.backends import cublas
+from fp4pass.lowering.targets import ARCHS
+
+
+# Not MXFP4, for which that check counts bytes along K where it should count elements.
+@pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="later ones check on the GPU")
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_the_operands_pass_the_meta_kernel(format, monkeypatch):
+    monkeypatch.setattr(type(inputs._quantize), "run", lambda *args, **kwargs: None)
+    weight = projection(random_weight(format, 256, 512, input_scale=0.01))
+    (tiled,) = layouts.convert([weight], "tiled")
+    mode = torch._subclasses.FakeTensorMode()
+
+    def on_a_gpu(value):
+        if not isinstance(value, torch.Tensor):
+            return [on_a_gpu(v) for v in value] if isinstance(value, list) else value
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
+
+    def scaled_mm(*args, real=torch.nn.functional.scaled_mm, **kwargs):
+        with mode:
+            out = real(*map(on_a_gpu, args), **kwargs)
+        return torch.empty(out.shape, dtype=out.dtype)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", scaled_mm)
+    x = torch.zeros(200, 512, dtype=torch.bfloat16)
+    assert cublas.linear(x, tiled, format, ARCHS["sm100"]).shape == (200, 256)
+    with pytest.raises(RuntimeError, match="scal"):
+        cublas.linear(x, tiled._replace(scale=tiled.scale[:1]), format, ARCHS["sm100"])
