@@ -126,3 +126,17 @@ def is_mutated(node: fx.Node) -> bool:
 def write_count(value: Any) -> int:
     """How often a tensor has been changed in place, where torch counts that."""
     return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
+def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
+    """The sum over the process group of that name, as functional collectives that Dynamo traces."""
+    ops = torch.ops._c10d_functional
+    total: torch.Tensor = ops.wait_tensor(ops.all_reduce(tensor, "sum", group))
+    return total
+
+
+def all_gather(tensor: torch.Tensor, world_size: int, group: str) -> torch.Tensor:
+    """Every rank's tensor, joined along the first axis."""
+    ops = torch.ops._c10d_functional
+    joined: torch.Tensor = ops.wait_tensor(ops.all_gather_into_tensor(tensor, world_size, group))
+    return joined
