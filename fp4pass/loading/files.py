@@ -6,6 +6,7 @@ A checkpoint is untrusted: it gives JSON of bounded size and safetensors, and no
 import contextlib
 import glob
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -53,16 +54,62 @@ class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
     shard: Any  # an open safetensors file
+    path: Path
+    offset: int  # of its first byte in the file
 
     def read(self, device: torch.device) -> Tensor:
         if device.type == "meta":
             return torch.empty(self.shape, dtype=self.dtype, device=device)
-        tensor: Tensor = self.shard.get_tensor(self.name)
-        return tensor.to(device)
+        return self._fetch().to(device)
 
     def lazy(self) -> Any:
         """The tensor in the form that transformers reads when it comes to it."""
         return self.shard.get_slice(self.name)
+
+    def narrow(self, dim: int, part: range) -> "Stored":
+        if part.stop > self.shape[dim]:
+            raise Error(f"{self.name} has shape {list(self.shape)}, too small for the model")
+        step = math.prod(self.shape[dim + 1 :]) * self.dtype.itemsize
+        shape = (*self.shape[:dim], len(part), *self.shape[dim + 1 :])
+        return _Slice(
+            *(self.name, self.dtype, shape, self.shard, self.path),
+            offset=self.offset + part.start * step,
+            runs=math.prod(shape[:dim]),
+            stride=self.shape[dim] * step,
+        )
+
+    def _fetch(self) -> Tensor:
+        tensor: Tensor = self.shard.get_tensor(self.name)
+        return tensor
+
+
+@dataclass(frozen=True)
+class _Slice(Stored):
+    """Equal runs of bytes, `stride` apart. For a slice, safetensors would read the whole tensor."""
+
+    runs: int
+    stride: int
+
+    def lazy(self) -> Any:
+        return self
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._fetch()[index]
+
+    def get_dtype(self) -> Any:
+        return super().lazy().get_dtype()
+
+    def _fetch(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        with open(self.path, "rb", buffering=0) as file:
+            for index, run in enumerate(tensor.view(self.runs, -1).view(torch.uint8).numpy()):
+                file.seek(self.offset + index * self.stride)
+                rest = run.data
+                while rest:
+                    if not (count := file.readinto(rest)):
+                        raise Error(f"{self.path} ends inside {self.name}")
+                    rest = rest[count:]
+        return tensor
 
 
 def read_stack(tensors: Sequence[Stored], device: torch.device) -> Tensor:
@@ -152,7 +199,7 @@ class Folder:
                 raise Error(f"{_INDEX} names {shard!r}; only safetensors are read")
         return index
 
-    def _open(self, shard: str, stack: contextlib.ExitStack) -> Iterator[Stored]:
+    def _open(self, shard: str, stack: contextlib.ExitStack) -> list[Stored]:
         if not self.has(shard):
             raise Error(f"the shard {shard} is missing from {self.source}")
         try:
@@ -162,13 +209,18 @@ class Folder:
             raise Error(
                 f"{self.path / shard} is truncated, unreadable or not a safetensors file ({error})"
             ) from None
-        for name in file.offset_keys():
+        # safetensors has checked that the tensors fill the rest of the file, with no gaps.
+        offset, tensors = (self.path / shard).stat().st_size, []
+        for name in reversed(file.offset_keys()):
             header = file.get_slice(name)
             if not name.isprintable():
                 raise Error(f"{shard} has a tensor with control characters in its name: {name!r}")
             if header.get_dtype() not in _DTYPES:
                 raise Error(f"{name} in {shard} is {header.get_dtype()}, which is not supported")
-            yield Stored(name, _DTYPES[header.get_dtype()], tuple(header.get_shape()), file)
+            dtype, shape = _DTYPES[header.get_dtype()], tuple(header.get_shape())
+            offset -= math.prod(shape) * dtype.itemsize
+            tensors.append(Stored(name, dtype, shape, file, self.path / shard, offset))
+        return tensors[::-1]
 
     def _download(self, names: Sequence[str], revision: str | None, quiet: bool = False) -> Path:
         from huggingface_hub import snapshot_download
