@@ -19,6 +19,7 @@ from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
 from fp4pass.lowering.formats import QuantWeight, check_width, format_named
 from fp4pass.modules import QuantExperts
+from fp4pass.parallel import collectives
 
 log = logging.getLogger("fp4pass")
 
@@ -45,12 +46,13 @@ def quantize(model: Model, format: str, ignore: Iterable[str] = ()) -> Model:
 
     rounded: dict[int, QuantWeight] = {}  # so that a shared weight stays shared
     packed = {}
-    for module in _select(model, names, spec, ignore):
-        with layers.naming(names[module][0]):
-            packed[module] = _pack(module, spec, rounded)
-    for module, replacement in packed.items():
-        for name in names[module]:
-            model.set_submodule(name, replacement)
+    with collectives.lifted(model):
+        for module in _select(model, names, spec, ignore):
+            with layers.naming(names[module][0]):
+                packed[module] = _pack(module, spec, rounded)
+        for module, replacement in packed.items():
+            for name in names[module]:
+                model.set_submodule(name, replacement)
     if "transformers" in sys.modules:
         from fp4pass.loading import quantizer
 
@@ -108,7 +110,7 @@ def _is_router(model: nn.Module, module: nn.Module, name: str) -> bool:
         block = model.get_submodule(".".join(parts[:-depth]))
         for sibling_name, sibling in block.named_children():
             if experts.is_experts(sibling):
-                count = len(experts.weights(sibling)["down"])
+                count = collectives.whole_size(sibling) or len(experts.weights(sibling)["down"])
             elif isinstance(sibling, nn.ModuleList) and sibling_name == "experts":
                 count = len(sibling)
             else:

@@ -9,6 +9,8 @@
     layers       the packed replacement for one module
     bypasses     model code that would read a packed weight itself
     planning     the choice for each packed layer, without tracing
+    shards       one rank's part of a model that is split over processes
+    spreading    whole layers over the GPUs of one process
     quantizer    the hook through which transformers loads everything else
     model        the steps in order, for loading and for planning
 
@@ -23,6 +25,7 @@ import torch
 from fp4pass.options import Options
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
     from transformers import PreTrainedModel
 
 
@@ -32,6 +35,8 @@ def load(
     dtype: torch.dtype | str | None = None,
     *,
     revision: str | None = None,
+    device_mesh: "DeviceMesh | None" = None,
+    device_map: str | None = None,
     **options: Any,
 ) -> "PreTrainedModel":
     """The transformers model in a folder or Hub repository, with its quantized weights packed.
@@ -39,9 +44,12 @@ def load(
     `device` defaults to the GPU if there is one. `dtype` is that of the activations and of the
     unquantized weights; it defaults to the checkpoint's, or to one that the GPU's kernels take.
     `activations` and `allowed_backends` stay with the model, in eager mode and when compiled.
+
+    For a model larger than one GPU, every rank of a `device_mesh` makes this call and gets its
+    part; or `device_map="auto"` spreads whole layers over the GPUs of one process.
     """
     parsed = Options.parse(options)
 
     from fp4pass.loading import model
 
-    return model.load(source, device, dtype, revision, parsed)
+    return model.load(source, device, dtype, revision, parsed, device_mesh, device_map)

@@ -22,6 +22,8 @@ class Inventory:
     # By module, then by the rest of the tensor's name: "weight_scale" or "3.up_proj.weight".
     packed: dict[str, dict[str, Stored]] = field(default_factory=dict)
     plain: dict[str, Stored] = field(default_factory=dict)  # for transformers to load
+    targets: dict[str, list[str]] = field(default_factory=dict)  # the parameters that those fill
+    rearranged: set[str] = field(default_factory=set)  # the modules that they fill once converted
     unused: list[str] = field(default_factory=list)  # of parts that this class of model leaves out
 
 
@@ -40,6 +42,8 @@ def take(skeleton: Skeleton, tensors: Mapping[str, Stored]) -> Inventory:
         if targets := [key for key in located if key] or ([name] if name in state else []):
             _check_plain(tensor, state[targets[0]], converted=bool(converted))
             inventory.plain[name] = tensor
+            inventory.targets[name] = targets
+            inventory.rearranged.update(key.rpartition(".")[0] for key in targets if converted)
             filled.update(targets)
         elif _is_left_out(skeleton, name):
             inventory.unused.append(name)

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from fp4pass.kernels.errors import Error
+from fp4pass.kernels.operands import Format
 from fp4pass.loading import experts, layouts
 from fp4pass.loading.files import Stored, read_stack
 from fp4pass.loading.layouts import Projection
 from fp4pass.loading.schemes import Scheme
+from fp4pass.lowering.formats import FORMATS
 from fp4pass.modules import QuantExperts, QuantLinear
 from fp4pass.options import Preferences
 
@@ -78,6 +80,7 @@ class Layer:
     name: str
     declared: Mapping[str, Scheme | None]  # by role
     tensors: Mapping[str, Stored] | None
+    held: tuple[range, int] | None = None  # if only some experts are read: which, and of how many
 
     def build(
         self, module: nn.Module, device: torch.device, dtype: torch.dtype, preferences: Preferences
@@ -93,6 +96,11 @@ class Layer:
         packed.preferences = preferences.encode()
         return packed
 
+    def format(self, module: nn.Module) -> Format:
+        """Checks the tensors' names, types and shapes, and reads nothing."""
+        projection = next(iter(self._projections(module, torch.device("meta")).values()))
+        return FORMATS[projection.weight.format]
+
     def _projections(self, module: nn.Module, device: torch.device) -> dict[str, Projection]:
         wanted = slots(module)
         if self.tensors is None:
@@ -101,11 +109,14 @@ class Layer:
             return {"": self._read_one(self.tensors, "", wanted[""], device)}
         if any("." in key for key in self.tensors):
             with naming(self.name):
-                each = _by_expert(self.tensors, wanted)
+                each = _by_expert(self.tensors, wanted, self._experts(wanted["down"])[1])
             return {r: self._read_each(each[r], r, slot, device) for r, slot in wanted.items()}
         with naming(self.name):
             stacks = _read_blocks(self.tensors, module, device)
             return {role: self._decode(stacks[role], role, slot) for role, slot in wanted.items()}
+
+    def _experts(self, slot: Slot) -> tuple[range, int]:
+        return self.held or (range(slot.shape[0]), slot.shape[0])
 
     def _placeholder(self, role: str, slot: Slot) -> Projection:
         with naming(self.name):
@@ -122,18 +133,21 @@ class Layer:
     def _read_each(
         self, each: list[dict[str, Stored]], role: str, slot: Slot, device: torch.device
     ) -> Projection:
-        """One projection of every expert, as a stack."""
+        """One projection of every expert that is held, as a stack."""
+        examples = {leaf: tensor for expert in each for leaf, tensor in expert.items()}
+        each = [each[index] for index in self._experts(slot)[0]]
         stacks = {}
-        for leaf in dict.fromkeys(leaf for expert in each for leaf in expert):
+        for leaf, example in examples.items():
             lacking = [expert for expert in each if leaf not in expert]
             present = [index for index, expert in enumerate(each) if leaf in expert]
             if lacking and leaf not in layouts.INPUT_SCALES:
-                there = each[present[0]][leaf].name
+                there = (each[present[0]][leaf] if present else example).name
                 raise Error(f"{_path(lacking[0])}.{leaf} is missing, though there is {there}")
-            stack = stacks[leaf] = read_stack([each[index][leaf] for index in present], device)
+            stored = [each[index][leaf] for index in present] or [example]
+            stack = stacks[leaf] = read_stack(stored, device)
             if lacking:  # calibration never reached those experts
                 stacks[leaf] = stack.new_zeros((len(each), *stack.shape[1:]))
-                stacks[leaf][present] = stack
+                stacks[leaf][present] = stack[: len(present)]
         try:
             return self._decode(stacks, role, slot)
         except Error as error:
@@ -156,6 +170,7 @@ class Layer:
         unset = sorted({i for p in projections.values() for i in layouts.uncalibrated(p.weight)})
         if not unset:
             return projections
+        unset = [self.held[0][index] for index in unset] if self.held else unset
         whose = "" if "" in projections else f" for experts {', '.join(map(str, unset))}"
         fault = f"{self.name} has no usable input scale{whose}"
         if preferences.activations == "checkpoint":
@@ -170,10 +185,9 @@ def _path(tensors: Mapping[str, Stored]) -> str:
 
 
 def _by_expert(
-    tensors: Mapping[str, Stored], wanted: Mapping[str, Slot]
+    tensors: Mapping[str, Stored], wanted: Mapping[str, Slot], count: int
 ) -> dict[str, list[dict[str, Stored]]]:
     """Sort tensors named like "3.up_proj.weight" by role, then expert, then their last part."""
-    count = wanted["down"].shape[0]
     each: dict[str, list[dict[str, Stored]]] = {r: [{} for _ in range(count)] for r in wanted}
     for key, tensor in tensors.items():
         parts = re.fullmatch(r"([0-9]{1,6})\.(\w+)\.(\w+)", key)

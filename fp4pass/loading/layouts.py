@@ -1,6 +1,8 @@
 """One projection's tensors, under any producer's names, as a `QuantWeight`."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,6 +10,8 @@ from torch import Tensor
 
 from fp4pass.kernels import codec
 from fp4pass.kernels.errors import Error
+from fp4pass.kernels.operands import Format
+from fp4pass.loading.files import Stored
 from fp4pass.loading.schemes import Scheme
 from fp4pass.lowering.formats import FORMATS, QuantWeight, check_width
 
@@ -88,6 +92,29 @@ def placeholder(scheme: Scheme, shape: tuple[int, ...], has_bias: bool) -> Proje
             input_scheme=scheme.input_scheme,
         )
         return Projection(weight, torch.empty(shape[:-1]) if has_bias else None)
+
+
+def narrow(
+    tensors: Mapping[str, Stored], format: Format, axis: str, part: range
+) -> dict[str, Stored]:
+    """The tensors of a valid dense weight, cut down to a `part` of its N or K `axis`."""
+    n, width = next(tensor.shape for name, tensor in tensors.items() if _PARTS[name] == "data")
+    k = width * format.per_byte
+    narrowed = {}
+    for name, tensor in tensors.items():
+        # The rows and columns of the weight that one element covers.
+        spans = {
+            "data": (1, format.per_byte),
+            "scale": (format.block_n or n, format.block_k or k),
+        }.get(_PARTS[name], (1 if math.prod(tensor.shape) == n else n, k))
+        grid = replace(tensor, shape=(-(-n // spans[0]), -(-k // spans[1])))
+        dim = "NK".index(axis)
+        if _PARTS[name] == "bias":
+            narrowed[name] = tensor if dim else tensor.narrow(0, part)
+        else:
+            span = spans[dim]
+            narrowed[name] = grid.narrow(dim, range(part.start // span, -(-part.stop // span)))
+    return narrowed
 
 
 def uncalibrated(weight: QuantWeight) -> list[int]:

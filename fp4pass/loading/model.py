@@ -3,22 +3,27 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import bypasses, files, inventory, planning, schemes
+from fp4pass.loading import bypasses, files, inventory, planning, schemes, spreading
 from fp4pass.loading.files import Folder, Stored
 from fp4pass.loading.layers import Layer, naming, slots
-from fp4pass.loading.quantizer import PackedConfig
+from fp4pass.loading.quantizer import PackedConfig, resize
+from fp4pass.loading.shards import Shard
 from fp4pass.loading.skeleton import Skeleton
+from fp4pass.loading.spreading import Placement
 from fp4pass.lowering.targets import CPU, Arch, Target, arch_of
 from fp4pass.options import Options
 from fp4pass.packing import best_layout
+from fp4pass.parallel import ranks, split
 from fp4pass.report import Report
 
 log = logging.getLogger("fp4pass")
@@ -36,25 +41,57 @@ def load(
     dtype: torch.dtype | str | None,
     revision: str | None,
     options: Options,
+    device_mesh: DeviceMesh | None = None,
+    device_map: str | None = None,
 ) -> PreTrainedModel:
     if options.inductor:
         raise Error(
             "mode and Inductor's options have no effect on load; give them to torch.compile"
         )
-    device = _device(device)
-    folder = Folder(source, revision)
+    if device_map not in (None, "auto"):
+        raise Error(f"device_map must be 'auto', not {device_map!r}; for one device, give device")
+    if device_map and (device is not None or device_mesh is not None):
+        raise Error(
+            "device_map chooses the devices, so it goes with neither device nor device_mesh"
+        )
+    mesh = None if device_mesh is None else ranks.tensor_parallel(device_mesh)
+    with ranks.together(mesh):
+        device = _device(mesh.device_type if mesh is not None and device is None else device)
+        if mesh is not None and device.type != mesh.device_type:
+            raise Error(f"device is {device}, but device_mesh is of {mesh.device_type} devices")
+        return _load(Folder(source, revision), device, dtype, options, mesh, bool(device_map))
+
+
+def _load(
+    folder: Folder,
+    device: torch.device,
+    dtype: torch.dtype | str | None,
+    options: Options,
+    mesh: DeviceMesh | None,
+    spread: bool,
+) -> PreTrainedModel:
     skeleton = _skeleton(folder)
     dtype = _dtype(dtype, skeleton.config, arch_of(device))
     with folder.tensors() as tensors:
         found = inventory.take(skeleton, tensors)
         layers = _stored_layers(skeleton, found)
-        _rehearse(skeleton, layers, dtype, options.target(device), options)
-        model: PreTrainedModel = _load_unpacked(
-            folder, skeleton, found.plain, layers, device, dtype
-        )
-        progress = tqdm(layers, desc="Loading packed weights", disable=None if layers else True)
-        _install(model, progress, device, dtype, options.target(device), options)
-    if found.unused:
+        shard = _shard(skeleton, layers, found.rearranged, 1 if mesh is None else mesh.size())
+        shard = replace(shard, rank=0 if mesh is None else mesh.get_local_rank())
+        config = PackedConfig((layer.name for layer in layers), shard.shapes(skeleton.model))
+        _rehearse(skeleton.model, layers, shard, dtype, options.target(device), options)
+        placement: Placement = {"": device}
+        if spread and (free := spreading.free_memory()):
+            placement = spreading.place(skeleton.model, free)
+
+        plain = shard.plain(found.plain, found.targets)
+        model: PreTrainedModel = _load_unpacked(folder, skeleton, plain, config, placement, dtype)
+        for layer in tqdm(layers, desc="Loading packed weights", disable=None if layers else True):
+            with spreading.replacing(model, layer.name, placement) as home:
+                _install(model, shard.layer(layer), home, dtype, options.target(home), options)
+    shard.settle(model)
+    if mesh is not None and shard.split.cuts:
+        shard.link(model, mesh.get_group().group_name)
+    if found.unused and shard.rank == 0:
         parts = inventory.listing({".".join(name.split(".")[:2]) for name in found.unused})
         kind, count = type(model).__name__, len(found.unused)
         log.warning("fp4pass: %s does not use %d tensors under %s", kind, count, parts)
@@ -63,16 +100,28 @@ def load(
 
 
 def plan(source: str, options: Options) -> Report:
+    return plan_ranks(source, options, 1)[0].report
+
+
+def plan_ranks(source: str, options: Options, world_size: int) -> list[planning.Rank]:
     """From the headers of local weights if there are any, and otherwise from the config."""
     folder = Folder(source)
     skeleton = _skeleton(folder)
     target = options.target(_device(None))
     dtype = _dtype(None, skeleton.config, target.arch)
+
+    def plan_each(layers: Sequence[Layer], fixed: Collection[str]) -> Iterator[planning.Rank]:
+        shard = _shard(skeleton, layers, fixed, world_size)
+        for rank in range(world_size):
+            model = copy.deepcopy(skeleton.model) if rank < world_size - 1 else skeleton.model
+            report = _rehearse(model, layers, replace(shard, rank=rank), dtype, target, options)
+            yield planning.Rank(report, planning.weight_bytes(model), planning.packed_bytes(model))
+
     if not folder.has_weights():
-        return _rehearse(skeleton, _declared_layers(skeleton), dtype, target, options)
+        return list(plan_each(_declared_layers(skeleton), ()))
     with folder.tensors() as tensors:
-        layers = _stored_layers(skeleton, inventory.take(skeleton, tensors))
-        return _rehearse(skeleton, layers, dtype, target, options)
+        found = inventory.take(skeleton, tensors)
+        return list(plan_each(_stored_layers(skeleton, found), found.rearranged))
 
 
 def _skeleton(folder: Folder) -> Skeleton:
@@ -94,55 +143,72 @@ def _declared_layers(skeleton: Skeleton) -> list[Layer]:
     return [layer for layer in layers if any(layer.declared.values())]
 
 
+def _shard(
+    skeleton: Skeleton, layers: Sequence[Layer], fixed: Collection[str], world_size: int
+) -> Shard:
+    """Rank 0's. The packed layers are checked whole first, as their formats decide the cuts."""
+    if world_size == 1:
+        return Shard(split.Split(), {})
+    formats = {layer.name: layer.format(skeleton.modules[layer.name]) for layer in layers}
+    return Shard(split.plan(skeleton.model, formats, fixed, world_size), formats)
+
+
 def _install(
     model: Any,
-    layers: Iterable[Layer],
+    layer: Layer,
     device: torch.device,
     dtype: torch.dtype,
     target: Target,
     options: Options,
 ) -> None:
-    for layer in layers:
-        packed = layer.build(model.get_submodule(layer.name), device, dtype, options.preferences)
-        with naming(layer.name):
-            packed.set_layout(best_layout(packed, dtype, target, options.preferences))
-        model.set_submodule(layer.name, packed)
+    packed = layer.build(model.get_submodule(layer.name), device, dtype, options.preferences)
+    with naming(layer.name):
+        packed.set_layout(best_layout(packed, dtype, target, options.preferences))
+    model.set_submodule(layer.name, packed)
 
 
 def _rehearse(
-    skeleton: Skeleton,
+    model: Any,
     layers: Sequence[Layer],
+    shard: Shard,
     dtype: torch.dtype,
     target: Target,
     options: Options,
 ) -> Report:
-    """Pack the skeleton itself, and choose a kernel for each layer."""
+    """Make a weightless model what loading would make it, and choose a kernel for each layer."""
     for layer in layers:
-        for reader, attribute in bypasses.weight_uses(skeleton.model, layer.name, "weight"):
+        for reader, attribute in bypasses.weight_uses(model, layer.name, "weight"):
             if attribute in _CASTS:
                 raise Error(f"{layer.name} is quantized, but {reader} reads its weight directly")
-    _install(skeleton.model, layers, _META, dtype, target, options)
-    return planning.report(skeleton.model, dtype, target)
+    resize(model, shard.shapes(model))
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    for layer in layers:
+        _install(model, shard.layer(layer), _META, dtype, target, options)
+    shard.settle(model)
+    shard.link(model, group="")
+    return planning.report(model, dtype, target)
 
 
 def _load_unpacked(
     folder: Folder,
     skeleton: Skeleton,
     tensors: Mapping[str, Stored],
-    layers: Sequence[Layer],
-    device: torch.device,
+    config: PackedConfig,
+    placement: Placement,
     dtype: torch.dtype,
 ) -> Any:
-    """The model with every weight but those of `layers`, which stay on the meta device."""
+    """The model with every weight but those of the packed layers, which stay on the meta device."""
     try:
         model, info = skeleton.model_class.from_pretrained(
             None,
             config=copy.deepcopy(skeleton.config),
             state_dict={name: tensor.lazy() for name, tensor in tensors.items()},
-            quantization_config=PackedConfig(layer.name for layer in layers) if layers else None,
+            quantization_config=config if config.layers or config.shapes else None,
             generation_config=_generation_config(folder),
             dtype=dtype,
-            device_map={"": device},
+            device_map=dict(placement),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
         )

@@ -1,6 +1,6 @@
 """fp4pass as a transformers quantizer: it keeps the loader's hands off the packed layers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 from torch import nn
@@ -17,9 +17,12 @@ _METHOD: Any = "fp4pass"
 
 @register_quantization_config(_METHOD)
 class PackedConfig(QuantizationConfigMixin):
-    def __init__(self, layers: Iterable[str] = ()) -> None:
+    def __init__(
+        self, layers: Iterable[str] = (), shapes: Mapping[str, list[int]] | None = None
+    ) -> None:
         self.quant_method = _METHOD
         self.layers = list(layers)
+        self.shapes = dict(shapes or {})  # of the parameters that this rank has a part of
 
 
 @register_quantizer(_METHOD)
@@ -32,6 +35,7 @@ class Quantizer(HfQuantizer):
         They cannot go yet, because a model's `_init_weights` reaches for them by name.
         """
         untie(model, self.quantization_config.layers)
+        resize(model, self.quantization_config.shapes)
         for name in self.quantization_config.layers:
             module = model.get_submodule(name)
             for key, parameter in list(module.named_parameters(recurse=False)):
@@ -55,6 +59,14 @@ class Quantizer(HfQuantizer):
             "save_pretrained cannot write a packed model, because transformers would read it back "
             "without its scales; keep the checkpoint that it came from, or save its state_dict()"
         )
+
+
+def resize(model: nn.Module, shapes: Mapping[str, list[int]]) -> None:
+    """Give parameters of a weightless model other shapes."""
+    for key, shape in shapes.items():
+        name, _, leaf = key.rpartition(".")
+        resized = nn.Parameter(model.get_parameter(key).new_empty(shape))
+        setattr(model.get_submodule(name), leaf, resized)
 
 
 def untie(model: Any, layers: Collection[str]) -> None:

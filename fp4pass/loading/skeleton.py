@@ -22,10 +22,10 @@ _LIMITS = {
     r"(\w+_)?(n|num)_\w*experts": 16384,
     r"num_labels": 1 << 20,
 }
-# Quantization is ours to handle. The others would let a config choose code or files to load.
+# Quantization is ours to handle. The others would let a config choose code, files or cuts.
 _DROPPED = re.compile(
     r"(quantization|compression|fusion)_config|auto_map|transformers_weights"
-    r"|_.*|(attn|experts)_implementation",
+    r"|_.*|(attn|experts)_implementation|base_model_\w+_plan",
     re.IGNORECASE,
 )
 # Where a vision-language checkpoint may keep its language model.

@@ -1,0 +1,82 @@
+"""One rank's part of a split model: the shapes of its layers, and the slices that fill them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from fp4pass.kernels.operands import Format
+from fp4pass.loading import experts, layouts
+from fp4pass.loading.files import Stored
+from fp4pass.loading.layers import Layer
+from fp4pass.parallel.collectives import Link
+from fp4pass.parallel.cuts import Axis
+from fp4pass.parallel.split import Split
+
+
+@dataclass(frozen=True)
+class Shard:
+    split: Split
+    formats: Mapping[str, Format]  # of the packed layers
+    rank: int = 0
+
+    def shapes(self, model: nn.Module) -> dict[str, list[int]]:
+        """The shapes here of the parameters of each cut layer in an unpacked model."""
+        shapes = {}
+        for name, cut in self.split.cuts.items():
+            for key, parameter in model.get_submodule(name).named_parameters(name, recurse=False):
+                shape = shapes[key] = list(parameter.shape)
+                if (dim := _dim(cut.axis)) < len(shape):
+                    shape[dim] = len(cut.parts[self.rank])
+        return shapes
+
+    def layer(self, layer: Layer) -> Layer:
+        """A packed layer, with only this rank's part left to read."""
+        cut = self.split.cuts.get(layer.name)
+        if cut is None or layer.tensors is None:
+            return layer
+        part, format = cut.parts[self.rank], self.formats[layer.name]
+        if cut.axis != "E":
+            return replace(layer, tensors=layouts.narrow(layer.tensors, format, cut.axis, part))
+        stacked = {key: t.narrow(0, part) for key, t in layer.tensors.items() if "." not in key}
+        return replace(layer, tensors=stacked or layer.tensors, held=(part, cut.parts[-1].stop))
+
+    def plain(
+        self, tensors: Mapping[str, Stored], targets: Mapping[str, list[str]]
+    ) -> dict[str, Stored]:
+        """The same for the unquantized tensors, given the parameters that each goes into."""
+        held = {}
+        for name, tensor in tensors.items():
+            cut = self.split.cuts.get(targets[name][0].rpartition(".")[0])
+            if cut is None or _dim(cut.axis) >= len(tensor.shape):
+                held[name] = tensor
+            elif cut.axis == "E" and (expert := re.search(r"\.(\d+)\.\w+\.\w+$", name)):
+                if int(expert[1]) in cut.parts[self.rank]:
+                    held[name] = tensor
+            else:
+                held[name] = tensor.narrow(_dim(cut.axis), cut.parts[self.rank])
+        return held
+
+    def settle(self, model: Any) -> None:
+        """Bring what a loaded model knows of its own sizes in line with its weights."""
+        for name, cut in self.split.cuts.items():
+            module = model.get_submodule(name)
+            if experts.is_experts(module):
+                module.num_experts = len(module.down_proj)
+            elif isinstance(module, nn.Linear):
+                module.out_features, module.in_features = module.weight.shape
+            if cut.axis == "K" and self.rank:
+                module.bias = None  # the parts are added up, and it must count once
+        for name, groups in self.split.kv_groups.items():
+            model.get_submodule(name).num_key_value_groups = groups[self.rank]
+
+    def link(self, model: nn.Module, group: str) -> None:
+        for name, cut in self.split.cuts.items():
+            Link(cut, self.rank, group).attach(model.get_submodule(name))
+        model.requires_grad_(False)
+
+
+def _dim(axis: Axis) -> int:
+    return 1 if axis == "K" else 0
