@@ -1,13 +1,18 @@
 """`fp4pass run`."""
 
+import contextlib
+import io
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import torch
+import torch.distributed as dist
 import typer
 from rich.console import Console
+from rich.status import Status
 from torch import Tensor
 
 import fp4pass
@@ -16,9 +21,11 @@ from fp4pass.kernels.errors import Error
 from fp4pass.loading import planning
 from fp4pass.lowering.formats import FORMATS, format_named
 from fp4pass.options import Options
+from fp4pass.parallel import ranks
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_FORMAT = "nvfp4"
+_CPU = torch.device("cpu")
 
 
 def run(
@@ -36,10 +43,17 @@ def run(
         bool | None,
         typer.Option(help="Compile the decode step. By default only on a GPU, with CUDA graphs."),
     ] = None,
+    device_map: Annotated[
+        str | None,
+        typer.Option(metavar="auto", help="Spread whole layers over the GPUs of one process."),
+    ] = None,
     activations: Activations = None,
     allowed_backends: AllowedBackends = None,
 ) -> None:
-    """Load a model, print the plan, stream an answer, and report speed and memory."""
+    """Load a model, print the plan, stream an answer, and report speed and memory.
+
+    Under torchrun, the model is split over the ranks.
+    """
     given: dict[str, Any] = {"activations": activations, "allowed_backends": allowed_backends}
     options = Options.parse(given)
     if model is None:
@@ -47,25 +61,42 @@ def run(
     if quantize is not None:
         quantize = format_named(quantize.lower()).name
 
-    if not sys.stderr.isatty():
-        _hide_progress_bars()
-    network = fp4pass.load(model, **given)
-    if not network.can_generate() or network.config.is_encoder_decoder:
-        raise Error(f"{type(network).__name__} is not a causal language model")
-    tokenizer = _tokenizer(model, network.config)
-    if quantize is not None:
-        with Console(stderr=True).status(f"Quantizing to {quantize}"):
-            fp4pass.prepack(fp4pass.quantize(network, quantize), **given)
-    device = network.device
-    ids = _encode(tokenizer, prompt, max_new_tokens, network.config).to(device)
-    show(planning.report(network, network.dtype, options.target(device)))
+    with ranks.launched() as mesh, _speaking(mesh is None or mesh.get_rank() == 0):
+        network = fp4pass.load(model, device_mesh=mesh, device_map=device_map, **given)
+        with ranks.together(mesh):
+            if not network.can_generate() or network.config.is_encoder_decoder:
+                raise Error(f"{type(network).__name__} is not a causal language model")
+            tokenizer = _tokenizer(model, network.config)
+            if quantize is not None:
+                with _status(f"Quantizing to {quantize}"):
+                    fp4pass.prepack(fp4pass.quantize(network, quantize), **given)
+            device = network.device
+            ids = _encode(tokenizer, prompt, max_new_tokens, network.config).to(device)
+            show(planning.report(network, network.dtype, options.target(device)))
 
-    compile = device.type == "cuda" if compile is None else compile
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    print(f"\n> {printable(prompt)}\n", flush=True)
-    speed = _answer(network, tokenizer, ids, max_new_tokens, compile)
-    print(f"\n\n{speed}, {'compiled' if compile else 'eager'}; {_memory(network)}")
+        if compile is None:
+            compile = device.type == "cuda" and len(_devices(network)) == 1
+        for gpu in _devices(network) - {_CPU}:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        print(f"\n> {printable(prompt)}\n", flush=True)
+        speed = _answer(network, tokenizer, ids, max_new_tokens, compile)
+        whose = "" if mesh is None else f" of rank 0 of {mesh.size()}"
+        print(
+            f"\n\n{speed}, {'compiled' if compile else 'eager'}; memory{whose}: {_memory(network)}"
+        )
+
+
+@contextlib.contextmanager
+def _speaking(speaks: bool) -> Iterator[None]:
+    """Every rank has the same to say, so the others keep to errors and warnings."""
+    if not speaks or not sys.stderr.isatty():
+        _hide_progress_bars()
+    with contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
+        yield
+
+
+def _status(text: str) -> Status:
+    return Console(stderr=True, quiet=dist.is_initialized() and dist.get_rank() > 0).status(text)
 
 
 def _hide_progress_bars() -> None:
@@ -133,7 +164,7 @@ def _answer(model: Any, tokenizer: Any, ids: Tensor, max_new_tokens: int, compil
         if len(tokens) >= warm_up:
             flush()
 
-    with Console(stderr=True).status("Compiling" if compile else "Reading the prompt") as status:
+    with _status("Compiling" if compile else "Reading the prompt") as status:
         generation.generate(model, ids, max_new_tokens, compile, emit)
     flush(final=True)
     if len(tokens) <= warm_up:
@@ -142,10 +173,13 @@ def _answer(model: Any, tokenizer: Any, ids: Tensor, max_new_tokens: int, compil
     return f"{len(tokens)} tokens at {rate:.1f} tokens/s"
 
 
+def _devices(model: Any) -> set[torch.device]:
+    return {tensor.device for tensor in (*model.parameters(), *model.buffers())}
+
+
 def _memory(model: Any) -> str:
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    text = f"memory: weights {weights / 2**20:,.1f} MiB"
-    if model.device.type != "cuda":
+    text = f"weights {planning.weight_bytes(model) / 2**20:,.1f} MiB"
+    if not (gpus := sorted(_devices(model) - {_CPU}, key=lambda gpu: gpu.index)):
         return f"{text} on the CPU"
-    peak = torch.cuda.max_memory_allocated(model.device)
-    return f"{text}, peak {peak / 2**20:,.1f} MiB on {torch.cuda.get_device_name(model.device)}"
+    peaks = [(torch.cuda.max_memory_allocated(g), torch.cuda.get_device_name(g)) for g in gpus]
+    return f"{text}, peak " + ", ".join(f"{peak / 2**20:,.1f} MiB on {gpu}" for peak, gpu in peaks)
