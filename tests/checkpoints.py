@@ -31,6 +31,19 @@ _MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _SHARED_EXPERT = {**_MOE, "num_experts": 4, "shared_expert_intermediate_size": 32}
 _FAMILIES = {
     "llama": {"attention_bias": True},
+    "phi3": {},
+    "deepseek_v3": {
+        **_MOE,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 16,
+    },
     "qwen2_moe": _SHARED_EXPERT,
     "qwen3_5_moe_text": {**_SHARED_EXPERT, "layer_types": ["full_attention"]},
     "mixtral": {"num_experts_per_tok": 2, "num_local_experts": 4},
