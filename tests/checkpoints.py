@@ -32,6 +32,14 @@ _SHARED_EXPERT = {**_MOE, "num_experts": 4, "shared_expert_intermediate_size": 3
 _FAMILIES = {
     "llama": {"attention_bias": True},
     "phi3": {},
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+    },
     "deepseek_v3": {
         **_MOE,
         "n_routed_experts": 4,

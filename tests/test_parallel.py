@@ -136,7 +136,8 @@ CASES = {
         {"num_attention_heads": 4, "intermediate_size": 320},
     ),
     "uneven_experts": ("modelopt_fp8", "mixtral", {**HEADS, "num_local_experts": 6}),
-    "ungated_experts_and_no_plan": ("modelopt_nvfp4", "nemotron_h", {}),
+    "ungated_experts": ("modelopt_nvfp4", "nemotron_h", HEADS),
+    "unquantized_stacks_beside_the_mlp": ("modelopt_nvfp4", "gemma4_text", HEADS),
     "fused_projections": ("modelopt_nvfp4", "phi3", {**HEADS, "vocab_size": 66}),
     "latent_attention": (
         "modelopt_nvfp4",

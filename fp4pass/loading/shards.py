@@ -15,6 +15,8 @@ from fp4pass.parallel.collectives import Link
 from fp4pass.parallel.cuts import Axis
 from fp4pass.parallel.split import Split
 
+_OF_ONE_EXPERT = re.compile(r"\.(\d+)\.\w+\.(weight|bias)$")
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -52,7 +54,7 @@ class Shard:
             cut = self.split.cuts.get(targets[name][0].rpartition(".")[0])
             if cut is None or _dim(cut.axis) >= len(tensor.shape):
                 held[name] = tensor
-            elif cut.axis == "E" and (expert := re.search(r"\.(\d+)\.\w+\.\w+$", name)):
+            elif cut.axis == "E" and (expert := _OF_ONE_EXPERT.search(name)):
                 if int(expert[1]) in cut.parts[self.rank]:
                     held[name] = tensor
             else:
