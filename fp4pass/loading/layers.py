@@ -167,7 +167,7 @@ class Layer:
         self, projections: dict[str, Projection], preferences: Preferences
     ) -> dict[str, Projection]:
         """Quantizing an input by a scale of zero gives NaN, so such a layer goes weight-only."""
-        unset = sorted({i for p in projections.values() for i in layouts.uncalibrated(p.weight)})
+        unset = sorted({i for p in projections.values() for i in p.weight.uncalibrated()})
         if not unset:
             return projections
         unset = [self.held[0][index] for index in unset] if self.held else unset

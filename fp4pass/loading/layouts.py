@@ -117,14 +117,6 @@ def narrow(
     return narrowed
 
 
-def uncalibrated(weight: QuantWeight) -> list[int]:
-    """The experts (0 for a dense layer) whose input scale is zero, or too small to invert."""
-    if weight.input_scale is None or weight.input_scale.is_meta:
-        return []
-    scales = weight.input_scale.flatten().tolist()
-    return [index for index, scale in enumerate(scales) if scale < torch.finfo(torch.float32).tiny]
-
-
 def weight_only(projection: Projection) -> Projection:
     w = projection.weight
     return Projection(QuantWeight(w.data, w.scale, w.format, w.global_scale), projection.bias)
