@@ -120,16 +120,15 @@ class Backend(Protocol):
     ) -> Tensor: ...
 
 
-def own_evidence(arch: Arch) -> Evidence:
-    """The evidence for our own kernels, which the tests compile for every known GPU."""
-    if arch.name == "sm90":
+# Where the GPU tests have passed on each backend as it is now.
+_EXECUTED: dict[str, tuple[str, ...]] = {"reference": ("cpu",)}
+
+
+def evidence(backend: str, arch: Arch, compiled: bool = False) -> Evidence:
+    """`compiled` is for our own kernels, which the tests build for every known GPU."""
+    if arch.name in _EXECUTED.get(backend, ()):
         return "executed"
-    return "compiled" if arch in GPUS else "declared"
-
-
-def provider_evidence(arch: Arch) -> Evidence:
-    """The evidence for a library's kernels, which we do not compile."""
-    return "executed" if arch.name == "sm90" else "declared"
+    return "compiled" if compiled and arch in GPUS else "declared"
 
 
 def refuse_tensor_cores(format: Format, arch: Arch) -> Refusal | None:

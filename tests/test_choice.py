@@ -150,7 +150,7 @@ def test_every_gpu_always_gets_a_packed_kernel_of_the_precision_asked_for(steps)
         if not emulation.is_weight_only(step.scheme):
             needs = "fp8" if asked.format.scale_dtype == torch.float32 else "fp4"
             assert target.arch.has(needs), case
-        assert (step.evidence == "executed") == (target.arch.name == "sm90"), case
+        assert step.evidence != "executed" or target.arch.name == "sm90", case
     assert {step.backend for *_, step in steps} == {"direct", "triton", "cublas", *PROVIDERS}
 
 

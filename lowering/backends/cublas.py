@@ -13,7 +13,7 @@ from fp4pass.lowering.problem import (
     Offer,
     Problem,
     Refusal,
-    provider_evidence,
+    evidence,
     refuse_dtype,
     refuse_tensor_cores,
     refuse_widths,
@@ -55,8 +55,8 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     if refusal := refuse_widths(problem, n, k) or target.toolchain.refuse_triton(arch):
         return refusal
     if format.scale_dtype == torch.float32:
-        return [Offer(scheme, provider_evidence(arch), min_tokens=problem.tokens_for(1))]
-    return [Offer(scheme, provider_evidence(arch), layout="tiled", converts_from=128)]
+        return [Offer(scheme, evidence("cublas", arch), min_tokens=problem.tokens_for(1))]
+    return [Offer(scheme, evidence("cublas", arch), layout="tiled", converts_from=128)]
 
 
 def _row_scales(weight: Projection) -> Tensor:

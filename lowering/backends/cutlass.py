@@ -14,6 +14,7 @@ from fp4pass.lowering.problem import (
     Offer,
     Problem,
     Refusal,
+    evidence,
     refuse_dtype,
     refuse_tensor_cores,
     refuse_widths,
@@ -46,7 +47,11 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     scheme = "nvfp4" if format == NVFP4 else "mxfp8"
     # Converting on each call reads and writes the scales of a linear, but all weights of experts.
     layout = "tiled" if problem.op == "linear" else "cutlass"
-    return [Offer(scheme, "declared", layout=layout, converts_from=problem.tokens_for(128))]
+    return [
+        Offer(
+            scheme, evidence("cutlass", arch), layout=layout, converts_from=problem.tokens_for(128)
+        )
+    ]
 
 
 def _refuse_linear(problem: Problem, target: Target) -> Refusal | None:

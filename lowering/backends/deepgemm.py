@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp4pass.kernels.operands import FP8_BLOCK, Experts, Groups, Projection
 from fp4pass.lowering import providers
-from fp4pass.lowering.problem import Offer, Problem, Refusal, provider_evidence, refuse_widths
+from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_widths
 from fp4pass.lowering.targets import Arch, Target
 
 _ARCHS = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
@@ -32,7 +32,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         return f"this DeepGEMM has no kernels for {arch.name}; pip install --upgrade sgl-deep-gemm"
     scheme = problem.input_scheme if powers_of_two else "fp8_group"
     min_tokens = problem.tokens_for(32) if problem.op == "experts" else 1  # it pads each to 128
-    return [Offer(scheme, provider_evidence(arch), min_tokens)]
+    return [Offer(scheme, evidence("deepgemm", arch), min_tokens)]
 
 
 def _matmul(

@@ -12,7 +12,7 @@ from fp4pass.lowering.problem import (
     Offer,
     Problem,
     Refusal,
-    own_evidence,
+    evidence,
     refuse_dtype,
     refuse_widths,
 )
@@ -45,7 +45,12 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         )
     max_tokens = None if _has_pipeline(problem, arch) else _few_tokens(problem)
     batch = min(_few_tokens(problem), 16)
-    offer = Offer("16bit", own_evidence(arch), max_tokens=max_tokens, invariant_batch=batch)
+    offer = Offer(
+        "16bit",
+        evidence("direct", arch, compiled=True),
+        max_tokens=max_tokens,
+        invariant_batch=batch,
+    )
     return emulation.offers(offer, problem)
 
 

@@ -11,7 +11,7 @@ from fp4pass.kernels.operands import NVFP4, Experts, Groups, Projection
 from fp4pass.lowering import emulation, providers
 from fp4pass.lowering.layouts import marlin as layout
 from fp4pass.lowering.layouts.padding import padded
-from fp4pass.lowering.problem import Offer, Problem, Refusal, provider_evidence, refuse_dtype
+from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_dtype
 from fp4pass.lowering.targets import GPUS, Arch, Target
 from fp4pass.lowering.toolchain import show
 
@@ -38,7 +38,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         )
     if refusal := tools.refuse_triton(arch):  # which sorts the tokens and adds the biases
         return refusal
-    return emulation.offers(Offer("16bit", provider_evidence(arch), layout="marlin"), problem)
+    return emulation.offers(Offer("16bit", evidence("marlin", arch), layout="marlin"), problem)
 
 
 # (weight data, block scales, global scale, locks) -> product

@@ -7,13 +7,14 @@ from fp4pass.kernels import reference
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering import emulation
-from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal
+from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence
 from fp4pass.lowering.targets import Arch, Target
 
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
-    evidence: Evidence = "executed" if target.arch.name in ("cpu", "sm90") else "declared"
-    return emulation.offers(Offer("16bit", evidence, invariant_batch=1), problem)
+    return emulation.offers(
+        Offer("16bit", evidence("reference", target.arch), invariant_batch=1), problem
+    )
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:

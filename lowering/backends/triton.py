@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering import emulation
-from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal, own_evidence, refuse_dtype
+from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_dtype
 from fp4pass.lowering.targets import Arch, Target
 
 # Where a product compiles to the tensor cores for its types: from Triton 3.6 on, and also from 3.8
@@ -25,11 +25,11 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     if refusal := refuse_dtype(problem.dtype, arch) or target.toolchain.refuse_triton(arch):
         return refusal
     # No Triton that the tests run has a ptxas for sm107.
-    evidence: Evidence = "declared" if arch.name == "sm107" else own_evidence(arch)
+    shown = evidence("triton", arch, compiled=arch.name != "sm107")
     schemes = dict.fromkeys([problem.native_scheme(), "mxfp8"])
     native = [s for s in schemes if _has_tensor_cores(problem, s, target)]
-    quantized = [Offer(s, evidence, min_tokens=problem.tokens_for(17)) for s in native]
-    weight_only, emulated = emulation.offers(Offer("16bit", evidence, invariant_batch=64), problem)
+    quantized = [Offer(s, shown, min_tokens=problem.tokens_for(17)) for s in native]
+    weight_only, emulated = emulation.offers(Offer("16bit", shown, invariant_batch=64), problem)
     return [*quantized, weight_only, *([] if emulated.scheme in native else [emulated])]
 
 
