@@ -49,8 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Ar
   Sums sums = {};
   accumulate<WARPS>(sums, cursor, warp);
 
-  // Padded by 4, a warp's stores land in different banks. The largest tile has no room for that.
-  __shared__ float partial[WARPS][TOKENS][8 * GROUPS + (WARPS * TOKENS * GROUPS < 1536 ? 4 : 0)];
+  // Padded by 4, a warp's stores land in different banks.
+  __shared__ float partial[WARPS][TOKENS][8 * GROUPS + 4];
   UNROLL for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
     const int token = i / 2 * 8 + 2 * t + i % 2;
     UNROLL for (int group = 0; group < GROUPS; ++group) {

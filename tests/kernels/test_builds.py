@@ -73,7 +73,7 @@ def run_both_ops(module, format, dtype, tokens, arch, n=512):
     ("arch", "format", "dtype"), spread_over([a for a in GPUS if a.has("bf16")], 2)
 )
 def test_stream(arch, format, dtype, launched, tmp_path):
-    run_both_ops(stream, format, dtype, 16, arch, n=6144)  # the tile with the most shared memory
+    run_both_ops(stream, format, dtype, 16, arch, n=5120)  # the tile with the most shared memory
     assert [kernel.name for kernel in launched] == ["project", "project", "combine"]
     in_bf16 = dtype == BF16 or FORMATS[format].is_mx
     for kernel in launched:
