@@ -58,7 +58,7 @@ def choose_tile(total_groups: int, matrices: int, tokens: int, chunks: int, sms:
     elif matrices == 1:  # several waves: small blocks, so that one's end overlaps another's start
         groups, warps, resident = _MOST_GROUPS, 4, 3
     else:
-        groups, warps, resident = 4, 4, 4
+        groups, warps, resident = 2, 4, 4
     if tokens > 8 and groups == _MOST_GROUPS:  # 16 warps of these would spill registers
         warps = min(warps, 8)
     room_for_two = tokens <= 8 and (groups <= 3 or warps == 4)  # in the registers

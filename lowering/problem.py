@@ -121,7 +121,10 @@ class Backend(Protocol):
 
 
 # Where the GPU tests have passed on each backend as it is now.
-_EXECUTED: dict[str, tuple[str, ...]] = {"reference": ("cpu",)}
+_EXECUTED = {
+    **dict.fromkeys(("direct", "deepgemm", "cublas", "marlin", "triton"), ("sm90",)),
+    "reference": ("cpu", "sm90"),
+}
 
 
 def evidence(backend: str, arch: Arch, compiled: bool = False) -> Evidence:
