@@ -89,6 +89,12 @@ class _Step:
             return values[arg.index] if isinstance(arg, _Slot) else arg
 
         args, kwargs = fx.node.map_aggregate((self.args, self.kwargs), fill)
+        if "histc" in str(self.target) and not args[0].is_floating_point():
+            # A slice is traced for the CPU, which counts only floats.
+            return self._call(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+        return self._call(*args, **kwargs)
+
+    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.op == "call_method":
             return getattr(args[0], self.target)(*args[1:], **kwargs)
         return self.target(*args, **kwargs)

@@ -11,6 +11,8 @@ from transformers.integrations import moe
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
 
+import fp4pass
+
 E, H, WIDTH, TOP_K = 4, 64, 32, 2
 FORWARDS = {"grouped": moe.grouped_mm_experts_forward, "batched": moe.batched_mm_experts_forward}
 both_forwards = pytest.mark.parametrize("forward", FORWARDS)
@@ -303,3 +305,13 @@ def test_block_fp8_is_split_only_between_blocks(forward, width):
         getattr(model, f"{name}_factor").fill_(1)
     found = check(model, *inputs())
     assert found.ops.count("lowered_experts") == (1 if width == 256 else 2), found.reasons
+
+
+def test_a_block_that_counts_its_ids_as_integers():
+    """transformers does so on every device but the CPU, which has no such kernel."""
+    model = transformers_block("grouped").to("meta")
+    model.decode = s.arithmetic
+    args = [arg.to("meta") for arg in inputs(dtype=torch.bfloat16)]
+    with torch.no_grad():
+        report = fp4pass.explain(model, *args, target="sm90").to_dict()
+    assert (len(report["layers"]), report["skipped"]) == (1, [])
