@@ -8,6 +8,7 @@ r"""Recognition: from quantized layers in other people's graphs to the canonical
     scaled_mm       /
     linears         one product as one op
     experts         a block of products as one op
+    opening         the tensors inside a subclass, as inputs of their own
 
 Plain torch code is cut out (`slices`), traced once for each distinct piece, and read (`reader`)
 into a formula for its elements (`terms`) that holds at every position (`indices`).
@@ -16,6 +17,7 @@ Whatever cannot be shown to equal a canonical op raises `Unproved` and stays as 
 
 from fp4pass.recognise.driver import recognise
 from fp4pass.recognise.inputs import CallInputs, Inputs, ProgramInputs
+from fp4pass.recognise.opening import Opened
 from fp4pass.recognise.tables import TableSwitch
 
-__all__ = ["CallInputs", "Inputs", "ProgramInputs", "TableSwitch", "recognise"]
+__all__ = ["CallInputs", "Inputs", "Opened", "ProgramInputs", "TableSwitch", "recognise"]

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -103,6 +103,21 @@ def inner_tensor_op() -> Any:
     """How an exported program reads a tensor inside a subclass."""
     importlib.import_module("torch.export.custom_ops")
     return torch.ops.export.access_subclass_inner_tensor.default
+
+
+def copy_input(graph: fx.Graph, original: Any, inner: str | None = None) -> fx.Node:
+    """An input of a Dynamo graph as one of `graph`, or else the tensor of that name inside it.
+
+    That is static if its holder is: a CUDA graph would otherwise copy it on every call.
+    """
+    if inner is None:
+        node: Any = graph.node_copy(original)
+    else:
+        node = graph.placeholder(f"{original.name}_{inner}")
+        node.meta["example_value"] = getattr(original.meta["example_value"], inner)
+        node.meta["tensor_dict"] = original.meta.get("tensor_dict", {})
+    node._dynamo_source = None if inner else original._dynamo_source
+    return cast(fx.Node, node)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -6,6 +6,7 @@ import test_expert_blocks as blocks
 import test_scaled_mm as scaled
 import torch
 from helpers import DEVICES, relative_error
+from torch._inductor import compile_fx as inductor
 from torch._inductor.utils import run_and_get_code
 
 from fp4pass.backend import backend
@@ -48,17 +49,55 @@ def test_gate_and_up_are_not_copied_out_of_their_weight(activation, device):
     assert not generates_kernels(call)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_torchao_scales_are_not_copied(device):
+def torchao_linear(device="cpu"):
     formats = pytest.importorskip("torchao.prototype.mx_formats", reason="needs test-sources")
     from torchao.quantization import quantize_
 
-    model, x = torch.nn.Linear(64, 144, dtype=torch.bfloat16, device=device), X.to(device)
+    model = torch.nn.Linear(64, 144, dtype=torch.bfloat16, device=device)
     quantize_(model, formats.NVFP4WeightOnlyConfig())
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_torchao_scales_are_not_copied(device):
+    model, x = torchao_linear(device), X.to(device)
     actual, call, _ = compiled(model, x)
     assert relative_error(actual, model(x)) < 2**-7
     assert "lowered_linear" in call
     assert not generates_kernels(call)
+
+
+@torch.no_grad()
+@torch._functorch.config.patch(enable_autograd_cache=False)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_gets_a_torchao_weight_as_plain_static_tensors(dynamic, monkeypatch):
+    given, static, compile_fx = [], [], inductor.compile_fx
+
+    def inner(module, inputs, **settings):
+        static.extend(tuple(inputs[i].shape) for i in settings["static_input_idxs"])
+        return inductor.compile_fx_inner(module, inputs, **settings)
+
+    def outer(module, inputs, config_patches):
+        given.extend(type(x).__name__ for x in inputs)
+        return compile_fx(module, inputs, inner_compile=inner)
+
+    monkeypatch.setattr(inductor, "compile_fx", outer)
+    run = torch.compile(lambda model, x: model(x), backend=backend, dynamic=dynamic)
+    for model in (torchao_linear(), torchao_linear()):
+        assert relative_error(run(model, X), model(X)) < 2**-7
+    assert "NVFP4Tensor" not in given
+    assert sorted(static) == sorted([(144, 32), tuple(model.weight.scale.shape), (), (144,)])
+
+
+def test_a_torchao_weight_with_another_use_stays_whole():
+    weights = {"once": torchao_linear().weight.data, "twice": torchao_linear().weight.data}
+    linear = torch.nn.functional.linear
+    model = s.Module(
+        lambda m, x: linear(x, m.once) + linear(x, m.twice) * m.twice.dequantize().max(), **weights
+    )
+    actual, call, _ = compiled(model, X)
+    assert call.count("lowered_linear.default(") == 2
+    assert relative_error(actual, model(X)) < 2**-7
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -96,7 +96,7 @@ def show(module, reshapes=True):
     for node in module.graph.nodes:
         name = op_name(node).rpartition("::")[2]
         if node.op == "placeholder":
-            name = node.name.lower().removesuffix("_")
+            name = node.name.lower().removesuffix("_").replace("weight__", "weight.")
             for part in ("l_self_", "modules_", "buffers_", "parameters_", "fn_"):
                 name = name.replace(part, "")
             name = name[2:] if name[:2] in ("l_", "b_", "p_") else name
