@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+import emulator
 import pytest
 import torch
 
@@ -25,6 +26,11 @@ class Reference:
     @staticmethod
     def experts(hidden, ids, weights, block, chip):
         return reference.experts(hidden, ids, weights, block)
+
+
+class Emulated:
+    linear = staticmethod(emulator.emulating()(stream.linear))
+    experts = staticmethod(emulator.emulating()(stream.experts))
 
 
 @dataclass
@@ -73,7 +79,7 @@ class Kernel:
     def takes(self, format, n, k):
         if self.module is hopper:
             return hopper.fits(format, self.dtype, n, k, self.chip)
-        return self.module is not stream or k % 8 == 0
+        return self.module not in (stream, Emulated) or k % 8 == 0
 
     def skip_unless_it_takes(self, *weights):
         if not all(self.takes(w.format, w.n, w.k) for w in weights if w):
@@ -105,7 +111,12 @@ def _params():
         for short, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16))
         if chip.has(needs) and chip.has(short)
     ]
-    return [pytest.param(Kernel(Reference, "cpu", torch.float16), id="reference"), *gpu]
+    emulated = Kernel(Emulated, "cpu", torch.bfloat16)
+    return [
+        pytest.param(Kernel(Reference, "cpu", torch.float16), id="reference"),
+        pytest.param(emulated, id="emulated", marks=emulator.needs_gcc),
+        *gpu,
+    ]
 
 
 _OFFERED = [

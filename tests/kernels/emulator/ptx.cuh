@@ -1,0 +1,87 @@
+// Stands in for kernels/cuda/ptx.cuh, and for what CUDA itself defines, as the PTX manual has them.
+#pragma once
+#include "machine.h"
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+using uint4 = u32 __attribute__((vector_size(16)));
+
+#define __host__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static __attribute__((section("shared_memory")))
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define INLINE inline
+#define UNROLL
+#define NO_UNROLL
+#define __expf __builtin_expf
+#define erff __builtin_erff
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float value) { return 1 / __builtin_sqrtf(value); }
+
+inline u32 __shfl_sync(u32, u32 value, int lane, int width = 32) {
+  return exchange({value})[threadIdx.x % 32 / width * width + lane][0];
+}
+
+inline float __shfl_xor_sync(u32, float value, int mask) {
+  return __uint_as_float(exchange({__float_as_uint(value)})[threadIdx.x % 32 ^ mask][0]);
+}
+
+inline bool __any_sync(u32, bool vote) {
+  const Post* all = exchange({vote});
+  for (int lane = 0; lane < 32; ++lane) vote |= all[lane][0];
+  return vote;
+}
+
+inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+inline u32 permute(u32 a, u32 b, u32 selector) {
+  u32 r = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const u8 byte = (u64(b) << 32 | a) >> 8 * (selector & 7);
+    r |= u32(selector & 8 ? (byte & 0x80 ? 0xFF : 0) : byte) << 8 * i;
+  }
+  return r;
+}
+
+inline u32 broadcast(u32 pair, bool upper) { return u16(pair >> 16 * upper) * 0x10001u; }
+
+template <bool FP16> float widen(u16 bits) { return from_16_bits(bits, FP16); }
+template <bool FP16> u16 narrow(float value) { return to_16_bits(value, FP16); }
+
+template <bool FP16>
+u32 narrow_pair(float low, float high) {
+  return narrow<FP16>(low) | u32(narrow<FP16>(high)) << 16;
+}
+
+template <bool FP16>
+u32 multiply_pairs(u32 a, u32 b) {
+  return narrow_pair<FP16>(widen<FP16>(a) * widen<FP16>(b), widen<FP16>(a >> 16) * widen<FP16>(b >> 16));
+}
+
+template <bool FP16>
+void mma(float (&top)[2], float (&bottom)[2], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  multiply_tile(top, bottom, {a0, a1, a2, a3, b0, b1}, FP16);
+}
+
+inline void stream_bytes(u32* to, const u8* from, int size) {
+  check_access(from, size, false);
+  __builtin_memcpy(to, from, size);
+}
+inline void stream_16_bytes(u32* to, const u8* from) { stream_bytes(to, from, 16); }
+inline void stream_8_bytes(u32* to, const u8* from) { stream_bytes(to, from, 8); }
+inline void prefetch(const u8* at) { check_access(at, 1, false); }
+
+inline void let_next_kernel_start() {}
+inline void wait_for_inputs() {}
