@@ -128,6 +128,32 @@ class Experts(NamedTuple):
         return Experts(gate, up, down, self.activation)
 
 
+class Norm(NamedTuple):
+    """RMSNorm: x / sqrt(mean(x^2) + eps) * (offset + weight)."""
+
+    weight: Tensor  # [K], of the activations' type
+    eps: float
+    offset: float = 0.0
+
+
+class Fused(NamedTuple):
+    """Dense projections of one format that share an input, and what surrounds them.
+
+    Each gives an output, unless there is an `activation`: then they are up and, if it is gated,
+    gate. Only a single output takes a `residual`.
+    """
+
+    projections: Sequence[Projection]
+    norm: Norm | None = None
+    activation: str = ""
+    residual: Tensor | None = None  # [M, N], of the activations' type
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the outputs."""
+        return [weight.n for weight in self.projections[: 1 if self.activation else None]]
+
+
 class Groups(NamedTuple):
     """Rows sorted by expert: tile i is rows i * height and on, all of one expert."""
 

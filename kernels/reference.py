@@ -1,4 +1,4 @@
-"""The two ops in plain torch: their definition, the CPU path and the tests' oracle.
+"""The ops in plain torch: their definition, the CPU path and the tests' oracle.
 
 All arithmetic is float32, and the result is rounded once to the input's type.
 """
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4pass.kernels.codec import dequantize, round_input
-from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.kernels.operands import Experts, Fused, Projection
 
 OSS_ALPHA = 1.702
 OSS_LIMIT = 7.0
@@ -45,6 +45,22 @@ def linear(x: Tensor, weight: Projection, scheme: str = "16bit") -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         rounded = round_input(x.float(), scheme, weight.input_scale)
         return F.linear(rounded, dequantize(weight), bias).to(x.dtype)
+
+
+def fused(x: Tensor, layer: Fused) -> list[Tensor]:
+    """[M, K] to each output's [M, N]. A norm's result is rounded too, being a product's input."""
+    rows = x.float()
+    if norm := layer.norm:
+        rows = rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + norm.eps)
+        rows = (rows * (norm.offset + norm.weight.float())).to(x.dtype).float()
+    outputs = [linear(rows, weight) for weight in layer.projections]
+    if layer.activation:
+        up, gate, *_ = (*outputs, None)
+        assert up is not None
+        outputs = [activate(layer.activation, gate, up)]
+    if layer.residual is not None:
+        outputs = [out + layer.residual for out in outputs]
+    return [out.to(x.dtype) for out in outputs]
 
 
 def experts(

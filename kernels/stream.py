@@ -1,6 +1,7 @@
-"""Launches the kernels for few tokens: cuda/project.cu and cuda/combine.cu."""
+"""Launches the kernels for few tokens: cuda/project.cu, cuda/combine.cu and cuda/fused.cu."""
 
 import functools
+import struct
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 from fp4pass.kernels.arguments import Shape, aligned, prepare, weight_fields, with_aligned_rows
 from fp4pass.kernels.chip import Chip, multiprocessors
 from fp4pass.kernels.driver import Kernel
-from fp4pass.kernels.operands import NVFP4, Experts, Projection
+from fp4pass.kernels.operands import NVFP4, Experts, Fused, Projection
 
 _MOST_GROUPS = 6
+MOST_TOKENS = 16  # in one block
 
 
 class Tile(NamedTuple):
@@ -44,7 +46,9 @@ def _macros(
     }
 
 
-def choose_tile(total_groups: int, matrices: int, tokens: int, chunks: int, sms: int) -> Tile:
+def choose_tile(
+    total_groups: int, matrices: int, tokens: int, chunks: int, sms: int, dense: bool = False
+) -> Tile:
     """Every multiprocessor gets 16 warps and, as nearly as can be, the same number of rows.
 
     A block reads all of x, so with more tokens fewer and taller blocks win.
@@ -55,7 +59,7 @@ def choose_tile(total_groups: int, matrices: int, tokens: int, chunks: int, sms:
         groups, warps, resident = share * matrices, 16, 1
     elif share <= 2 * tallest:
         groups, warps, resident = -(-share // 2) * matrices, 8, 2
-    elif matrices == 1:  # several waves: small blocks, so that one's end overlaps another's start
+    elif matrices == 1 or dense:  # several waves: few warps, so that ends overlap starts
         groups, warps, resident = _MOST_GROUPS, 4, 3
     else:
         groups, warps, resident = 2, 4, 4
@@ -118,6 +122,32 @@ def combine_kernel(
     return Kernel("combine", macros, chip.binary, 32 * tile.warps), blocks
 
 
+@functools.cache
+def fused_kernel(
+    shape: Shape,
+    is_aligned: bool,
+    tokens: int,
+    parts: int,
+    norm: bool,
+    residual: bool,
+    chip: Chip,
+    sms: int,
+) -> tuple[Kernel, int]:
+    """The kernel and its blocks. `shape.n` is the sum of the outputs' widths."""
+    matrices = 1 if shape.activation == "none" else parts
+    groups = -(-shape.n // 8) * matrices
+    tile = choose_tile(groups, matrices, tokens, _chunks(shape), sms, dense=True)
+    macros = _macros(shape, tile, is_aligned, None, chip)
+    macros.update(TOKENS=tokens, TOKEN_TILES=-(-tokens // 8), PARTS=parts, GATED=matrices - 1)
+    macros.update(NORM=int(norm), RESIDUAL=int(residual))
+    return Kernel("fused", macros, chip.binary, 32 * tile.warps), -(-groups // tile.groups)
+
+
+def takes_norm(tokens: int, k: int) -> bool:
+    """Each block repeats the norm, and keeps its result in 32 KiB of shared memory."""
+    return tokens <= 4 and tokens * k <= 16384
+
+
 def _is_aligned(weight: Projection) -> bool:
     """stream.cuh's ALIGNED."""
     paired_scales = weight.format != NVFP4 or weight.tiled or aligned(weight.scale, 2)
@@ -133,7 +163,7 @@ def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
     """[M, K] to [M, N]. Every 16 tokens read the weights again."""
     x, weight = with_aligned_rows(x, 16), prepare(weight, x.dtype, 8)
     tokens, device = x.shape[0], x.device
-    height = min(max(4, _next_power_of_2(tokens)), 16)
+    height = min(max(4, _next_power_of_2(tokens)), MOST_TOKENS)
     shape = Shape(weight.format, weight.n, weight.k, x.dtype, weight.tiled)
     kernel, blocks = project_kernel(
         shape, _is_aligned(weight), False, height, None, chip, multiprocessors(device)
@@ -142,6 +172,33 @@ def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
     fields = (x.data_ptr(), x.stride(0), out.data_ptr(), tokens, 0, *weight_fields(weight))
     kernel.launch(device, blocks * -(-tokens // height), fields)
     return out
+
+
+def fused(x: Tensor, layer: Fused, chip: Chip) -> list[Tensor]:
+    """One launch, for up to MOST_TOKENS tokens and a norm that `takes_norm`."""
+    x, weights = with_aligned_rows(x, 16), [prepare(w, x.dtype, 8) for w in layer.projections]
+    first, activation = weights[0], layer.activation or "none"
+    kernel, blocks = fused_kernel(
+        Shape(first.format, sum(layer.widths), first.k, x.dtype, first.tiled, activation),
+        *(all(map(_is_aligned, weights)), len(x), len(weights)),
+        *(layer.norm is not None, layer.residual is not None, chip, multiprocessors(x.device)),
+    )
+    norm_fields = residual_fields = (0, 0)
+    if layer.norm is not None:
+        scale = with_aligned_rows(layer.norm.weight, 16)
+        (floats,) = struct.unpack("Q", struct.pack("ff", layer.norm.eps, layer.norm.offset))
+        norm_fields = scale.data_ptr(), floats
+    if layer.residual is not None:
+        residual = with_aligned_rows(layer.residual, 2)
+        residual_fields = residual.data_ptr(), residual.stride(0)
+    outputs = [x.new_empty((len(x), n)) for n in layer.widths]
+    fields = [x.data_ptr(), x.stride(0), *norm_fields, *residual_fields]
+    for out in outputs:
+        fields += (out.data_ptr(), out.shape[1])
+    for weight in weights:
+        fields += weight_fields(weight)
+    kernel.launch(x.device, blocks, fields)
+    return outputs
 
 
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:

@@ -111,6 +111,8 @@ INLINE void stream_8_bytes(u32* to, const u8* from) {
 // `wait_for_inputs` it may not read or write anything, as even the weights may be being written.
 // It may prefetch into L2, which every write passes through.
 
+INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
+
 INLINE void let_next_kernel_start() {
 #if PDL
   asm volatile("griddepcontrol.launch_dependents;");

@@ -11,6 +11,7 @@ from helpers import experts_block, projection, random_experts, random_routing, r
 from offline import compiling_for
 
 from fp4pass.kernels import driver, hopper, nvrtc, stream
+from fp4pass.kernels.operands import Fused, Norm
 from fp4pass.kernels.triton import scaled, weight_only
 from fp4pass.lowering.backends import triton as triton_backend
 from fp4pass.lowering.formats import FORMATS
@@ -74,7 +75,10 @@ def run_both_ops(module, format, dtype, tokens, arch, n=512):
 )
 def test_stream(arch, format, dtype, launched, tmp_path):
     run_both_ops(stream, format, dtype, 16, arch, n=5120)  # the tile with the most shared memory
-    assert [kernel.name for kernel in launched] == ["project", "project", "combine"]
+    x, row = torch.empty(4, 4096, dtype=dtype), projection(random_weight(format, 1, 4096))
+    weight = row._replace(data=row.data.expand(2112, -1))
+    stream.fused(x, Fused([weight, weight], Norm(x[0], 1e-6), "silu", x[:, :2112]), arch)
+    assert [kernel.name for kernel in launched] == ["project", "project", "combine", "fused"]
     in_bf16 = dtype == BF16 or FORMATS[format].is_mx
     for kernel in launched:
         if arch.name == "sm110" and installed_toolchain().ptxas < arch.min_cuda:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import emulator
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from fp4pass.calls import ExpertsCall, LinearCall
 from fp4pass.kernels import hopper, reference, stream
-from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.kernels.triton import weight_only
 from fp4pass.lowering import plan, providers
 from fp4pass.lowering.backends import BACKENDS
@@ -31,6 +31,7 @@ class Reference:
 class Emulated:
     linear = staticmethod(emulator.emulating()(stream.linear))
     experts = staticmethod(emulator.emulating()(stream.experts))
+    fused = staticmethod(emulator.emulating()(stream.fused))
 
 
 @dataclass
@@ -56,9 +57,7 @@ class Offered:
 
 
 def to_device(value, device):
-    if isinstance(value, Projection | Experts):
-        return type(value)(*(to_device(field, device) for field in value))
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), value)
 
 
 @dataclass

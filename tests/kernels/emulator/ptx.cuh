@@ -81,7 +81,7 @@ inline void stream_bytes(u32* to, const u8* from, int size) {
 }
 inline void stream_16_bytes(u32* to, const u8* from) { stream_bytes(to, from, 16); }
 inline void stream_8_bytes(u32* to, const u8* from) { stream_bytes(to, from, 8); }
-inline void prefetch(const u8* at) { check_access(at, 1, false); }
+inline void prefetch(const void* at) { check_access(at, 1, false); }
 
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {}

@@ -1,0 +1,118 @@
+"""The kernel for linears that are fused with each other and their neighbours."""
+
+import emulator
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import projection, random_weight, relative_error
+from under_test import Emulated, Kernel, halves, to_device
+
+from fp4pass.kernels import reference, stream
+from fp4pass.kernels.operands import Fused, Norm
+from fp4pass.kernels.tiling import tile_scales
+from fp4pass.lowering.formats import FORMATS
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(Kernel(Emulated, "cpu", BF16), id="emulated", marks=emulator.needs_gcc),
+        pytest.param(Kernel(stream, "cuda", BF16), id="bf16", marks=pytest.mark.gpu),
+        pytest.param(Kernel(stream, "cuda", FP16), id="fp16", marks=pytest.mark.gpu),
+    ]
+)
+def kernel(request):
+    if not request.param.chip.has("bf16"):
+        pytest.skip("needs sm80 or later")
+    return request.param
+
+
+def weights(format, k, *widths):
+    """Every second one has a bias."""
+    return [
+        projection(random_weight(format, n, k), halves(n) if i % 2 else None)
+        for i, n in enumerate(widths)
+    ]
+
+
+def run(kernel, x, layer):
+    outputs = kernel.module.fused(*to_device((x, layer), kernel.device), kernel.chip)
+    return [out.cpu() for out in outputs]
+
+
+def check(kernel, x, layer):
+    """Both sides are rounded, and nearly always to the same value."""
+    x = x.to(kernel.dtype)
+    for actual, expected in zip(run(kernel, x, layer), reference.fused(x, layer), strict=True):
+        assert relative_error(actual, expected) < kernel.rounding / 2
+
+
+def norm(kernel, k, eps=1e-6, offset=0.0):
+    return Norm(halves(k).to(kernel.dtype), eps, offset)
+
+
+def test_the_definition():
+    x, scale, residual = torch.randn(3, 64), torch.randn(64), torch.randn(3, 24)
+    up, gate = weights("nvfp4", 64, 24, 24)
+    h = F.rms_norm(x, [64], 1 + scale, 0.5)
+    expected = F.silu(reference.linear(h, gate)) * reference.linear(h, up) + residual
+    (actual,) = reference.fused(x, Fused([up, gate], Norm(scale, 0.5, 1.0), "silu", residual))
+    assert relative_error(actual, expected) < 1e-6
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_output_has_its_own_weight_scales_and_bias(kernel, format):
+    """No width is a whole group of rows, and 576 ends in half a chunk."""
+    check(kernel, torch.randn(3, 576), Fused(weights(format, 576, 141, 3, 37), norm(kernel, 576)))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 9, 16])
+def test_token_counts(kernel, tokens):
+    layer = Fused(
+        weights("nvfp4", 256, 300, 300), None, "silu", halves(tokens, 300).to(kernel.dtype)
+    )
+    check(kernel, torch.randn(tokens, 256), layer)
+
+
+@pytest.mark.parametrize(
+    ("activation", "parts"), [("gelu", 2), ("gelu_tanh", 2), ("gelu", 1), ("relu2", 1)]
+)
+def test_activations(kernel, activation, parts):
+    check(kernel, torch.randn(2, 64), Fused(weights("nvfp4", 64, *[20] * parts), None, activation))
+
+
+@pytest.mark.parametrize(("tokens", "k"), [(1, 16), (4, 464), (1, 16384), (4, 4096)])
+def test_norms(kernel, tokens, k):
+    """Each token has its own size, and eps matters to the smallest."""
+    x = torch.randn(tokens, k) * torch.tensor([0.1, 1, 30, 3000])[:tokens, None]
+    check(kernel, x, Fused(weights("nvfp4", k, 40), norm(kernel, k, eps=0.02, offset=1.0)))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_fp16(kernel, format):
+    """The squares pass fp16's range."""
+    kernel = Kernel(kernel.module, kernel.device, FP16)
+    layer = Fused(weights(format, 96, 50, 50), norm(kernel, 96), "silu", halves(2, 50).half())
+    check(kernel, 1000 * torch.randn(2, 96), layer)
+
+
+def test_tiled_scales(kernel):
+    tiled = [w._replace(scale=tile_scales(w.scale)) for w in weights("nvfp4", 1120, 200, 72)]
+    check(kernel, torch.randn(1, 1120), Fused(tiled, norm(kernel, 1120)))
+
+
+def test_views(kernel):
+    """At odd addresses, transposed, and one row for all tokens, as a bias is."""
+    pool = torch.randn(200, 200).to(kernel.device, kernel.dtype)
+    layer = to_device(Fused(weights("nvfp4", 128, 40), Norm(pool[0, 1:129], 1e-6)), kernel.device)
+    for residual in (pool[:3, 1:41], pool.T[:3, :40], pool[5, :40].expand(3, -1)):
+        check(kernel, pool[:3, 1:129], layer._replace(residual=residual))
+
+
+def test_a_token_does_not_leak_into_another(kernel):
+    layer = Fused(weights("nvfp4", 576, 141, 3, 37), norm(kernel, 576))
+    x = torch.randn(3, 576).to(kernel.dtype)
+    poisoned = x.index_fill(0, torch.tensor(1), torch.nan)
+    for clean, dirty in zip(run(kernel, x, layer), run(kernel, poisoned, layer), strict=True):
+        assert torch.equal(clean[::2], dirty[::2]) and dirty[1].isnan().all()
