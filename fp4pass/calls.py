@@ -1,4 +1,4 @@
-"""The two things that a quantized layer can ask for, with their operands.
+"""What quantized layers can ask for, with their operands.
 
 Ops take flat lists of tensors. A call is such a list given back its structure, whether the tensors
 are real or traced, so that eager mode and the pass put the same problem to the choice.
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fp4pass.kernels import codec, reference
 from fp4pass.kernels.errors import Error
-from fp4pass.kernels.operands import Experts, Packing, Projection
-from fp4pass.lowering import layouts
+from fp4pass.kernels.operands import Experts, Fused, Norm, Packing, Projection
+from fp4pass.lowering import fusion, layouts
 from fp4pass.lowering import plan as plans
 from fp4pass.lowering.formats import format_named
 from fp4pass.lowering.problem import Problem
@@ -146,6 +146,35 @@ class ExpertsCall(NamedTuple):
             return reference.experts(x, self.ids, weights, block)
 
         return list(torch.func.vjp(forward, self.x, self.weights)[1](grad))
+
+
+class FusedCall(NamedTuple):
+    x: Tensor  # [..., K]
+    layer: Fused  # whose residual is [..., N] or [N]
+
+    @staticmethod
+    def parse(operands: Sequence[Any]) -> "FusedCall":
+        x, *tensors, format, norm_weight, eps, offset, activation, residual = operands
+        weights = [
+            LinearCall.parse((x, data, scale, global_scale, None, bias, format)).weight
+            for data, scale, global_scale, bias in zip(*tensors, strict=True)
+        ]
+        _check_device(x, (norm_weight, residual))
+        for name, tensor in (("norm's weight", norm_weight), ("residual", residual)):
+            if tensor is not None and tensor.dtype != x.dtype:
+                raise Error(f"the input is {x.dtype}, but the fused {name} is {tensor.dtype}")
+        norm = None if norm_weight is None else Norm(norm_weight, eps, offset)
+        return FusedCall(x, Fused(weights, norm, activation, residual))
+
+    def empty(self) -> list[Tensor]:
+        return [self.x.new_empty((*self.x.shape[:-1], n)) for n in self.layer.widths]
+
+    def run(self, backend: str, arch: Arch) -> list[Tensor]:
+        rows, layer = self.x.reshape(-1, self.x.shape[-1]), self.layer
+        if layer.residual is not None:
+            residual = layer.residual.reshape(-1, layer.widths[0]).expand(len(rows), -1)
+            layer = layer._replace(residual=residual)
+        return [out.view(*self.x.shape[:-1], -1) for out in fusion.run(backend, rows, layer, arch)]
 
 
 Call = LinearCall | ExpertsCall

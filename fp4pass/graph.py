@@ -1,18 +1,21 @@
-"""The pass: recognise the canonical ops, and replace each with the op that names its kernels."""
+"""The pass: recognise the canonical ops, replace each with one that names its kernels, and fuse."""
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from fp4pass import internals, ops
+from fp4pass.fusion import Lowered, fuse
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering import plan as plans
 from fp4pass.options import Options, Preferences
 from fp4pass.recognise import Inputs, ProgramInputs, recognise
-from fp4pass.report import Layer, Report
+from fp4pass.report import Fusion, Layer, Report
+
+_Entry = TypeVar("_Entry")
 
 
 def lower(module: fx.GraphModule, options: Options, inputs: Inputs | None = None) -> Report:
@@ -21,20 +24,34 @@ def lower(module: fx.GraphModule, options: Options, inputs: Inputs | None = None
     skipped: list[tuple[str, str]] = []
     layers: list[Layer] = []
     targets: list[str] = []
+    fused: list[Fusion] = []
+    unfused: list[str] = []
     for graph_module in module.modules():
         if not isinstance(graph_module, fx.GraphModule):
             continue
         skipped += recognise(graph_module, inputs)
-        for node in graph_module.graph.nodes:
-            if node.op == "call_function" and node.target in ops.CANONICAL:
-                layers.append(_lower_node(node, options))
-                targets.append(node.args[-2])
+        calls = (node for node in graph_module.graph.nodes if node.op == "call_function")
+        lowered = [_lower_node(node, options) for node in calls if node.target in ops.CANONICAL]
+        for node, problem, choice, arch in lowered:
+            name = internals.module_path(node)
+            layers.append(Layer(name, problem.op, problem.format.name, choice))
+            targets.append(arch.name)
+        if options.fusions:
+            linears = [layer for layer in lowered if layer.problem.op == "linear"]
+            done, refusals = fuse(graph_module, inputs, linears, options.fusions)
+            fused += done
+            unfused += refusals
         graph_module.recompile()
     target = ", ".join(dict.fromkeys(targets)) or (options.arch.name if options.arch else "any")
-    return Report(target, list(dict.fromkeys(layers)), list(dict.fromkeys(skipped)))
+    return Report(target, _once(layers), _once(skipped), _once(fused), unfused)
 
 
-def _lower_node(node: fx.Node, options: Options) -> Layer:
+def _once(entries: list[_Entry]) -> list[_Entry]:
+    """A module may be called more than once."""
+    return list(dict.fromkeys(entries))
+
+
+def _lower_node(node: fx.Node, options: Options) -> Lowered:
     op, name = ops.CANONICAL[node.target], internals.module_path(node)
     *operands, input_scheme, preferences = fx.map_arg(node.args, internals.traced_value)
     call = op.parse(operands)
@@ -47,7 +64,7 @@ def _lower_node(node: fx.Node, options: Options) -> Layer:
         raise Error(f"{name or node.name}: {error}") from None
     node.target = op.lowered
     node.args = (*node.args[:-2], target.arch.name, plans.encode(choice))
-    return Layer(name, problem.op, problem.format.name, choice)
+    return Lowered(node, problem, choice, target.arch)
 
 
 def _lower_program(program: ExportedProgram, options: Options) -> Report:

@@ -2,9 +2,10 @@
 
     fp4pass::linear(*operands, input_scheme, preferences)      canonical: says what to compute
     fp4pass::lowered_linear(*operands, target, plan)           emitted: says which kernels do it
+    fp4pass::fused_linear(*operands, target, backend)          emitted for several, by fusion
 
-and the same for `experts`. A canonical op makes the choice when it is called, so eager mode gets
-the same kernels as a compiled graph. Exported programs store these schemas: they may gain
+and the first two for `experts`. A canonical op makes the choice when it is called, so eager mode
+gets the same kernels as a compiled graph. Exported programs store these schemas: they may gain
 arguments with defaults, and must not change otherwise.
 """
 
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4pass.calls import Call, ExpertsCall, LinearCall
+from fp4pass.calls import Call, ExpertsCall, FusedCall, LinearCall
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering import plan as plans
 from fp4pass.lowering.choice import Choice
@@ -51,6 +52,17 @@ def _eager_plan(problem: Problem, arch: Arch, preferences: str) -> str:
     return plans.encode(choose(problem, Target.of(arch), Preferences.decode(preferences)))
 
 
+def _arch_as_lowered(device: torch.device, target: str) -> Arch:
+    arch = arch_of(device)
+    if arch.name != target:
+        where = "the CPU" if arch == CPU else f"{device}, which is {arch.name}"
+        raise Error(
+            f"this graph was lowered for {target}, but its tensors are on {where}; "
+            "move them, or lower it again without the target option"
+        )
+    return arch
+
+
 @dataclass(frozen=True)
 class Op:
     """A canonical op, the op that it is lowered to, and the reader of their operands."""
@@ -82,14 +94,7 @@ def _register(
     def run_lowered(*args: Any) -> Tensor:
         *operands, target, plan = args
         call = parse(operands)
-        arch = arch_of(call.x.device)
-        if arch.name != target:
-            where = "the CPU" if arch == CPU else f"{call.x.device}, which is {arch.name}"
-            raise Error(
-                f"this graph was lowered for {target}, but its tensors are on {where}; "
-                "move them, or lower it again without the target option"
-            )
-        return call.run(plan, arch)
+        return call.run(plan, _arch_as_lowered(call.x.device, target))
 
     def fake(*args: Any) -> Tensor:
         return parse(args[:-2]).empty()
@@ -141,3 +146,24 @@ EXPERTS = _register(
     ["x", "topk_weights"],
 )
 CANONICAL = {op.canonical: op for op in (LINEAR, EXPERTS)}
+
+
+def _run_fused(*args: Any) -> list[Tensor]:
+    *operands, target, backend = args
+    call = FusedCall.parse(operands)
+    return call.run(backend, _arch_as_lowered(call.x.device, target))
+
+
+def _refuse_backward(ctx: Any, grads: Sequence[Tensor]) -> None:
+    raise Error("fused linears have no gradient; rewrite the program with gradients enabled")
+
+
+FUSED_LINEAR = _define(
+    "fused_linear",
+    "(Tensor x, Tensor[] data, Tensor[] scale, Tensor?[] global_scale, Tensor?[] bias, str format, "
+    "Tensor? norm_weight, float norm_eps, float norm_offset, str activation, Tensor? residual, "
+    "str target, str backend) -> Tensor[]",
+    _run_fused,
+    lambda *args: FusedCall.parse(args[:-2]).empty(),
+)
+torch.library.register_autograd(FUSED_LINEAR, _refuse_backward, lib=_library)

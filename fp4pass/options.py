@@ -17,6 +17,8 @@ from fp4pass.lowering.choice import ACTIVATION_MODES, Choice
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import Arch, Target, arch_named, arch_of
 
+FUSIONS = ("shared_input", "activation", "residual", "norm", "kv_heads")
+
 
 @dataclass(frozen=True)
 class Preferences:
@@ -83,6 +85,7 @@ class Options:
     assume_installed: bool = False
     preferences: Preferences = Preferences()
     inductor: Mapping[str, Any] = field(default_factory=dict)
+    fusions: tuple[str, ...] = ()
 
     @staticmethod
     def parse(options: Mapping[str, Any]) -> "Options":
@@ -93,11 +96,12 @@ class Options:
             raise Error(f"assume_installed must be True or False, not {assume_installed!r}")
         preferences = Preferences(
             rest.pop("activations", None),
-            _backend_names(rest.pop("allowed_backends", None)),
+            _names("allowed_backends", rest.pop("allowed_backends", None)),
             rest.pop("batch_invariant", None),
         )
         arch = None if target is None else arch_named(str(target))
-        return Options(arch, assume_installed, preferences, _inductor_settings(rest))
+        fusions = _fusions(rest.pop("fusions", None))
+        return Options(arch, assume_installed, preferences, _inductor_settings(rest), fusions)
 
     def target(self, device: torch.device) -> Target:
         """What to lower for, given where the tensors are."""
@@ -110,18 +114,29 @@ _OWN_KEYS = (
     "activations",
     "batch_invariant",
     "assume_installed",
+    "fusions",
     "mode",
 )
 
 
-def _backend_names(value: object) -> tuple[str, ...] | None:
+def _names(option: str, value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     if isinstance(value, str):
         return tuple(name.strip() for name in value.split(",") if name.strip())
     if isinstance(value, list | tuple):
         return tuple(value)
-    raise Error(f"allowed_backends must be a list in order of preference, not {value!r}")
+    raise Error(f"{option} must be a list of names, not {value!r}")
+
+
+def _fusions(value: object) -> tuple[str, ...]:
+    names = _names("fusions", value) or ()
+    if names in (("all",), ("none",)):
+        return FUSIONS if names == ("all",) else ()
+    for name in names:
+        if name not in FUSIONS:
+            raise Error(f"unknown fusion {name!r}; give all, none or some of {', '.join(FUSIONS)}")
+    return names
 
 
 def _inductor_settings(options: dict[str, Any]) -> dict[str, Any]:

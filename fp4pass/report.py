@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fp4pass.lowering.choice import Choice
+from fp4pass.lowering.problem import Evidence
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,13 @@ class Layer:
     choice: Choice
 
 
+@dataclass(frozen=True)
+class Fusion:
+    layers: tuple[str, ...]
+    fusions: tuple[str, ...]
+    evidence: Evidence | None  # for its kernel, if that is ours
+
+
 @dataclass
 class Report:
     """`str(report)` is a table, and `report.to_dict()` is the same as data."""
@@ -30,6 +38,8 @@ class Report:
     target: str
     _layers: list[Layer] = field(default_factory=list)
     _skipped: list[tuple[str, str]] = field(default_factory=list)  # name and reason
+    _fused: list[Fusion] = field(default_factory=list)
+    _unfused: list[str] = field(default_factory=list)  # the reasons
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -37,10 +47,16 @@ class Report:
             "layers": [_layer_dict(layer) for layer in self._layers],
             "skipped": [{"name": name, "reason": reason} for name, reason in self._skipped],
             "hints": self._hints(),
+            "fused": [
+                {"layers": list(f.layers), "fusions": list(f.fusions), "evidence": f.evidence}
+                for f in self._fused
+            ],
         }
 
     def _hints(self) -> list[str]:
-        return list(dict.fromkeys(hint for layer in self._layers for hint in layer.choice.hints))
+        hints = [hint for layer in self._layers for hint in layer.choice.hints]
+        hints += [f"some linears are not fused: {reason}" for reason in self._unfused]
+        return list(dict.fromkeys(hints))
 
     def __str__(self) -> str:
         text = io.StringIO()
@@ -54,6 +70,7 @@ class Report:
         return Group(
             Text(title, style="bold"),
             *([self._table()] if self._layers else []),
+            *_section("Fused", _fold(list(map(_fusion_row, self._fused)))),
             *_section("Not used", self._rejections()),
             *_section("Left as they were", _fold(self._skipped)),
             *_section("Hints", [(hint,) for hint in self._hints()]),
@@ -108,6 +125,13 @@ def _layer_dict(layer: Layer) -> dict[str, Any]:
         ],
         "rejected": dict(layer.choice.rejected),
     }
+
+
+def _fusion_row(fusion: Fusion) -> tuple[str, str]:
+    first, *others = fusion.layers
+    names = ", ".join((first, *(name.rpartition(".")[2] for name in others)))
+    evidence = f" ({fusion.evidence})" if fusion.evidence else ""
+    return names, ", ".join(fusion.fusions) + evidence
 
 
 def _fold(rows: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

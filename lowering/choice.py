@@ -39,6 +39,9 @@ class Choice:
     rejected: tuple[tuple[str, Refusal], ...]  # each backend that serves no step, and why
     hints: tuple[str, ...] = ()
 
+    def at(self, tokens: int) -> Step:
+        return next(step for step in reversed(self.steps) if tokens >= step.min_tokens)
+
 
 class _Candidate(NamedTuple):
     backend: str

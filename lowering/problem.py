@@ -124,6 +124,7 @@ class Backend(Protocol):
 _EXECUTED = {
     **dict.fromkeys(("direct", "deepgemm", "cublas", "marlin", "triton"), ("sm90",)),
     "reference": ("cpu", "sm90"),
+    "fused reference": ("cpu",),
 }
 
 

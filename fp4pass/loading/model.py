@@ -44,9 +44,10 @@ def load(
     device_mesh: DeviceMesh | None = None,
     device_map: str | None = None,
 ) -> PreTrainedModel:
-    if options.inductor:
+    if options.inductor or options.fusions:
         raise Error(
-            "mode and Inductor's options have no effect on load; give them to torch.compile"
+            "fusions, mode and Inductor's options have no effect on load; give them to "
+            "torch.compile"
         )
     if device_map not in (None, "auto"):
         raise Error(f"device_map must be 'auto', not {device_map!r}; for one device, give device")

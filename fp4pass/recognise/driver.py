@@ -1,7 +1,6 @@
 """Read every matmul of a graph, then apply the rewrites and remove what they made dead."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 
 from torch import fx
 from torch.fx import Node
@@ -12,11 +11,11 @@ from fp4pass.recognise import (
     experts,
     linears,
     modelopt,
-    nodes,
     scaled_mm,
     subclasses,
 )
-from fp4pass.recognise.build import Builder, Rewrite
+from fp4pass.recognise.apply import apply
+from fp4pass.recognise.build import Rewrite
 from fp4pass.recognise.experts import Routed
 from fp4pass.recognise.flow import GROUPED, MATMULS, Flow
 from fp4pass.recognise.inputs import Inputs
@@ -57,7 +56,7 @@ def recognise(module: fx.GraphModule, inputs: Inputs) -> list[tuple[str, str]]:
         for layer in layers:
             del rewrites[layer.matmul.node]
         rewrites[block.origin] = block
-    _apply(module.graph, flow, list(rewrites.values()))
+    apply(module.graph, flow, list(rewrites.values()))
     return skipped
 
 
@@ -89,30 +88,3 @@ def _read(node: Node, flow: Flow, inputs: Inputs, answers: Answers) -> Rewrite |
         weight = dequantization.read_weight(matmul, flow, inputs, answers)
     linears.check_operands(flow, node, matmul.x, weight)
     return Routed(matmul, weight) if weight.experts else linears.dense(flow, matmul, weight)
-
-
-def _apply(graph: fx.Graph, flow: Flow, rewrites: list[Rewrite]) -> None:
-    results = []
-    for rewrite in rewrites:
-        build = Builder(rewrite.end, rewrite.origin)
-        results.append(build.like_anchor(rewrite.emit(build)))
-    for rewrite, result in zip(rewrites, results, strict=True):
-        rewrite.end.replace_all_uses_with(result)
-    _remove_dead(graph, flow, {node for r in rewrites for node in (r.end, *r.covered)})
-
-
-def _remove_dead(graph: fx.Graph, flow: Flow, candidates: Iterable[Node]) -> None:
-    """FX's own elimination would keep every write, or drop those that it does not know as such."""
-    dead = {node for node in candidates if node.op in ("call_function", "call_method")}
-    checks = set(filter(nodes.is_metadata_check, graph.nodes))
-    pending = [node for node in graph.nodes if node not in dead and node not in checks]
-    while pending:
-        node = pending.pop()
-        for needed in (*node.all_input_nodes, *(flow.writers(node) if node in flow.order else ())):
-            if needed in dead:
-                dead.remove(needed)
-                pending.append(needed)
-    dead.update(check for check in checks if check.args[0] in dead or check.next in dead)
-    for node in reversed(graph.nodes):
-        if node in dead:
-            graph.erase_node(node)

@@ -39,6 +39,7 @@ class Flow:
         self._variable: set[Node] = set()
         self._mixed: set[Node] = set()
         self._trainable: set[Node] = set()
+        self._enables_gradients = any(map(_enables_gradients, self.order))
         storages: dict[Any, Node] = {}
         for node in self.order:
             self._owner[node] = self._find_owner(node, storages)
@@ -71,6 +72,11 @@ class Flow:
         if node in self._inputs.arguments:
             return torch.is_grad_enabled() and bool(value(node).requires_grad)
         return torch.is_grad_enabled() and self._has(self._trainable, node)
+
+    def may_need_gradient(self, node: Node) -> bool:
+        """Also for a node that tracing did not see. It errs towards yes."""
+        enabled = torch.is_grad_enabled() or self._enables_gradients
+        return enabled and self._has(self._trainable, node)
 
     def is_unchanged(self, node: Node, since: Node, until: Node) -> bool:
         first, last = self.order[since], self.order[until]
@@ -154,6 +160,10 @@ def is_stored(node: Node) -> bool:
         holder = nodes.argument(node, 0)
         return is_stored(holder) and node.args[1] in private.inner_names(value(holder))
     return node.op in ("placeholder", "get_attr")
+
+
+def _enables_gradients(node: Node) -> bool:
+    return op_name(node) == "_set_grad_enabled" and node.args[0] is True
 
 
 def _written(node: Node, module: fx.GraphModule) -> list[Node]:

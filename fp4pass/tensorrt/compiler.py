@@ -93,7 +93,8 @@ class _Closed(nn.Module):
 
 class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
-        if options.inductor or options.preferences.allowed_backends or options.assume_installed:
+        choosing = options.preferences.allowed_backends or options.assume_installed
+        if choosing or options.inductor or options.fusions:
             raise Error(
                 "compiler='tensorrt' takes only the options target and activations: TensorRT "
                 "chooses its own kernels, and Inductor does not run"

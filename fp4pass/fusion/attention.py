@@ -1,0 +1,113 @@
+"""Grouped-query attention for one new token, without a copy of the cache for each query head.
+
+The G query heads that share a key and value head become G positions of one head:
+
+    attend([B, H * G, 1, D], repeat(kv, G))  =  attend([B, H, G, D], kv)
+
+That needs no support for groups, which torch's kernels lack when there is a mask.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fp4pass import internals
+from fp4pass.recognise import nodes, private
+from fp4pass.recognise.apply import apply
+from fp4pass.recognise.build import Builder, Rewrite, aten
+from fp4pass.recognise.flow import Flow
+from fp4pass.recognise.nodes import argument, op_name, value
+from fp4pass.report import Fusion
+
+
+class _Repeated(NamedTuple):
+    source: Node  # [B, H, L, D] or [B, H, 1, L, D]
+    groups: int
+    steps: tuple[Node, ...]
+
+    def unrepeated(self, build: Builder) -> Node:
+        has_axis = value(self.source).dim() == 5
+        return build(aten.squeeze.dim, self.source, 2) if has_axis else self.source
+
+
+def fuse(graph: fx.Graph, flow: Flow) -> list[Fusion]:
+    readers = {"scaled_dot_product_attention": _read_attention, "matmul": _read_matmul}
+    found = (read(flow, node) for node in graph.nodes if (read := readers.get(op_name(node))))
+    rewrites = list(filter(None, found))
+    apply(graph, flow, rewrites)
+    return [Fusion((internals.module_path(r.origin),), ("kv_heads",), None) for r in rewrites]
+
+
+def _read_attention(flow: Flow, node: Node) -> Rewrite | None:
+    query, mask = argument(node, 0, "query"), argument(node, 3, "attn_mask")
+    keys = _repeated(flow, argument(node, 1, "key"), query, node)
+    values = _repeated(flow, argument(node, 2, "value"), query, node)
+    if not keys or not values or keys.groups != values.groups:
+        return None
+    if argument(node, 4, "dropout_p") or argument(node, 5, "is_causal"):
+        return None
+    if mask is not None and value(mask).dim() > 2 and not _are([value(mask).shape[-3]], [1]):
+        return None  # each head has its own
+
+    def emit(build: Builder) -> Node:
+        operands = _folded(build, query, keys), keys.unrepeated(build), values.unrepeated(build)
+        attend = aten.scaled_dot_product_attention.default
+        return _unfolded(build, build(attend, *operands, mask, scale=node.kwargs.get("scale")))
+
+    return Rewrite(node, node, emit, (*keys.steps, *values.steps))
+
+
+def _read_matmul(flow: Flow, node: Node) -> Rewrite | None:
+    """Attention that is written out has two: with the keys transposed, and with the values."""
+    left, right = argument(node, 0, "input"), argument(node, 1, "other")
+    transposed = nodes.swaps_last_axes(right)
+    repeated = _repeated(flow, right.args[0] if transposed else right, left, node)
+    if repeated is None or "out" in node.kwargs:
+        return None
+
+    def emit(build: Builder) -> Node:
+        heads = build.permute(repeated.unrepeated(build), [0, 1, 3, 2] if transposed else range(4))
+        return _unfolded(build, build(aten.matmul.default, _folded(build, left, repeated), heads))
+
+    return Rewrite(node, node, emit, (*repeated.steps, right))
+
+
+def _folded(build: Builder, query: Node, repeated: _Repeated) -> Node:
+    grouped = build(aten.unflatten.int, query, 1, [-1, repeated.groups])
+    return build(aten.squeeze.dim, grouped, 3)
+
+
+def _unfolded(build: Builder, out: Node) -> Node:
+    return build(aten.unsqueeze.default, build(aten.flatten.using_ints, out, 1, 2), 2)
+
+
+def _repeated(flow: Flow, copy: Node, query: Node, use: Node) -> _Repeated | None:
+    """If `copy` repeats each head of a tensor, to as many as the one position of `query` has."""
+    traced: list[torch.Tensor] = [value(node) for node in (copy, query, use)]
+    if not all(private.is_plain(t) and (t.dim(), t.dtype) == (4, traced[0].dtype) for t in traced):
+        return None
+    batch, heads, *rest = traced[0].shape
+    if not _are(traced[1].shape[:3], [batch, heads, 1]):
+        return None
+    if op_name(copy) == "repeat_interleave":
+        source, groups, steps = argument(copy, 0, "input"), argument(copy, 1, "repeats"), [copy]
+        fits = argument(copy, 2, "dim") in (1, -3) and isinstance(groups, int)
+    elif nodes.is_reshape(copy) and op_name(expanded := argument(copy, 0)) == "expand":
+        source, shape, steps = argument(expanded, 0), value(expanded).shape, [expanded, copy]
+        if len(shape) != 5 or not isinstance(groups := shape[2], int):
+            return None
+        fits = _are(value(source).shape, [batch, shape[1], 1, *rest])
+        fits &= _are(shape, [batch, shape[1], groups, *rest])
+    else:
+        return None
+    unchanged = all(flow.is_unchanged(node, steps[0], use) for node in (source, copy))
+    return _Repeated(source, groups, tuple(steps)) if fits and unchanged else None
+
+
+def _are(sizes: Any, expected: list[Any]) -> bool:
+    """Without a guard on a dynamic size."""
+    pairs = zip(sizes, expected, strict=False)
+    return len(sizes) == len(expected) and all(statically_known_true(a == b) for a, b in pairs)

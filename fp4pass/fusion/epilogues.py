@@ -1,0 +1,76 @@
+"""Reading the pointwise ops that follow a linear. Each must be the only use of what it follows."""
+
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from fp4pass.recognise import private
+from fp4pass.recognise.build import is_row_major
+from fp4pass.recognise.nodes import argument, dtype_of, op_name, readers, value
+
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+
+class Activation(NamedTuple):
+    name: str
+    nodes: list[Node]  # the last is its result
+
+
+class Paired(NamedTuple):
+    """The result of an op of two tensors, and its other operand."""
+
+    result: Node
+    other: Node
+
+
+def activation_of(linear: Node) -> Activation | None:
+    node = _only_use(linear)
+    if node is None:
+        return None
+    name = op_name(node)
+    if name == "silu":
+        return Activation(name, [node])
+    if name == "gelu":
+        return Activation(_GELUS[argument(node, 1, "approximate", default="none")], [node])
+    square = _only_use(node) if name == "relu" else None
+    if square is not None and squared(square) is node:
+        return Activation("relu2", [node, square])
+    return None
+
+
+def product_with(node: Node) -> Paired | None:
+    return _paired(node, "mul")
+
+
+def addend_of(node: Node) -> Paired | None:
+    """A residual of the same shape, or a bias."""
+    found = _paired(node, "add")
+    if found is None:
+        return None
+    shape, other = value(node).shape, value(found.other)
+    is_static = private.is_plain(other) and not private.symbols(other)
+    fits = is_static and other.shape in (shape, shape[-1:])
+    return found if fits and other.dtype == dtype_of(node) else None
+
+
+def squared(node: Node) -> Node | None:
+    """What a node is the square of."""
+    name, base = op_name(node), argument(node, 0)
+    is_square = name == "square" or (name, *node.args[1:]) in (("pow", 2), ("mul", base))
+    return base if is_square and isinstance(base, Node) and not node.kwargs else None
+
+
+def _paired(node: Node, name: str) -> Paired | None:
+    result = _only_use(node)
+    if result is None or op_name(result) != name or result.kwargs or len(result.args) != 2:
+        return None
+    others = [other for other in result.all_input_nodes if other is not node]
+    return Paired(result, others[0]) if others else None
+
+
+def _only_use(node: Node) -> Node | None:
+    """If it is also laid out as the kernel's output would be."""
+    uses = readers(node)
+    if len(uses) != 1 or not private.is_plain(traced := value(uses[0])):
+        return None
+    return uses[0] if traced.dtype == dtype_of(node) and is_row_major(traced) else None

@@ -1,0 +1,113 @@
+"""Reading an RMSNorm backwards from its result.
+
+    x * rsqrt(mean(x^2) + eps) * weight,   or the same with (offset + weight)
+
+Operands may come in either order, with casts to float32 and back anywhere.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from fp4pass.fusion.epilogues import squared
+from fp4pass.recognise import private
+from fp4pass.recognise.nodes import argument, dtype_of, is_cast, is_tensor, op_name, value
+
+
+class RmsNorm(NamedTuple):
+    x: Node
+    weight: Node
+    eps: float
+    offset: float
+    nodes: list[Node]  # all between those two and the result, which is among them
+
+
+def read(result: Node) -> RmsNorm | None:
+    reader = _Reader(result)
+    for x, eps, scale in reader.factors(result):
+        for weight, offset in reader.scales(scale):
+            return RmsNorm(x, weight, eps, offset, _between({x, weight}, result))
+    return None
+
+
+class _Reader:
+    """Each method yields every reading that fits."""
+
+    def __init__(self, result: Node) -> None:
+        self.traced = value(result)
+
+    def factors(self, node: Node) -> Iterator[tuple[Node, float, Any]]:
+        """x, eps, and what the normalized x is multiplied by."""
+        if call := self._op(node, "rms_norm"):
+            x, eps = self._stored(argument(call, 0, "input")), argument(call, 3, "eps")
+            is_last_axis = len(argument(call, 1, "normalized_shape")) == 1
+            if x and is_last_axis and isinstance(eps, float):
+                yield x, eps, argument(call, 2, "weight")
+        for normalized, scale in self._operands(node, "mul"):
+            for factor, root in self._operands(normalized, "mul"):
+                if x := self._stored(factor):
+                    yield from ((x, eps, scale) for eps in self._epsilons(root, x))
+
+    def scales(self, node: Any) -> Iterator[tuple[Node, float]]:
+        """The weight and the offset."""
+        for term, offset in (*self._operands(node, "add"), (node, 0)):
+            weight = self._stored(term, self.traced.shape[-1:])
+            if weight and isinstance(offset, int | float):
+                yield weight, float(offset)
+
+    def _epsilons(self, node: Any, x: Node) -> Iterator[float]:
+        """Of rsqrt(mean(x^2) + eps)."""
+        root = self._op(node, "rsqrt")
+        for term, eps in self._operands(root and argument(root, 0), "add"):
+            mean = self._op(term, "mean")
+            if mean and isinstance(eps, float) and _keeps_last_axis_as_one(mean):
+                square = self._uncast(argument(mean, 0))
+                if square and self._stored(squared(square)) is x:
+                    yield eps
+
+    def _operands(self, node: Any, name: str) -> list[tuple[Any, Any]]:
+        """Of a commutative op, both ways round."""
+        op = self._op(node, name)
+        if op is None or op.kwargs or len(op.args) != 2:
+            return []
+        a, b = op.args
+        return [(a, b), (b, a)]
+
+    def _op(self, node: Any, name: str) -> Node | None:
+        found = self._uncast(node)
+        return found if found and op_name(found) == name else None
+
+    def _uncast(self, node: Any, until: torch.dtype | None = None) -> Node | None:
+        """None if it passes through a type that the kernel does not hold exactly."""
+        while is_tensor(node) and dtype_of(node) in (self.traced.dtype, torch.float32):
+            if not is_cast(node) or dtype_of(node) == until:
+                assert isinstance(node, Node)
+                return node
+            node = node.args[0]
+        return None
+
+    def _stored(self, node: Any, shape: torch.Size | None = None) -> Node | None:
+        """The tensor before any widening, if the kernel can read it. By default shaped like x."""
+        found = self._uncast(node, self.traced.dtype)
+        traced = value(found)
+        if not private.is_plain(traced) or private.symbols(traced):
+            return None
+        fits = (traced.shape, traced.dtype) == (shape or self.traced.shape, self.traced.dtype)
+        return found if fits else None
+
+
+def _keeps_last_axis_as_one(mean: Node) -> bool:
+    axes = argument(mean, 1, "dim")
+    axes = list(axes) if isinstance(axes, list | tuple) else [axes]
+    last = axes in ([-1], [value(mean).dim() - 1])
+    return last and argument(mean, 2, "keepdim") is True
+
+
+def _between(inputs: set[Node], result: Node) -> list[Node]:
+    found = [result]
+    for node in found:
+        sources = node.all_input_nodes[: 1 if is_cast(node) else None]  # not the x of type_as(x)
+        found += [source for source in sources if source not in inputs and source not in found]
+    return found
