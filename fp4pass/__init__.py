@@ -1,5 +1,6 @@
 """Run FP4 and FP8 checkpoints packed, on the right kernel for the GPU at hand."""
 
+from fp4pass.decoder import Decoder
 from fp4pass.graph import explain, rewrite
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import load
@@ -12,6 +13,7 @@ from fp4pass.tensorrt.engine import load_tensorrt
 from fp4pass.tensorrt.export import export_tensorrt
 
 __all__ = [
+    "Decoder",
     "Error",
     "QuantExperts",
     "QuantLinear",

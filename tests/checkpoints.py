@@ -32,6 +32,15 @@ _SHARED_EXPERT = {**_MOE, "num_experts": 4, "shared_expert_intermediate_size": 3
 _FAMILIES = {
     "llama": {"attention_bias": True},
     "phi3": {},
+    "qwen3": {},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_hidden_layers": 2,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
     "gemma4_text": {
         "enable_moe_block": True,
         "num_experts": 4,

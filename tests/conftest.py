@@ -21,3 +21,16 @@ def fresh_state():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """What the backend would hand to Inductor. It runs as it is instead."""
+    found = []
+
+    def keep(module, inputs, settings):
+        found.append(module)
+        return module.forward
+
+    monkeypatch.setattr("fp4pass.internals.compile_with_inductor", keep)
+    return found

@@ -37,13 +37,17 @@ def answer(model):
 
 
 @pytest.mark.parametrize(
-    ("flag", "how"),
-    [pytest.param("--no-compile", "eager", marks=pytest.mark.quick), ("--compile", "compiled")],
+    ("flags", "how"),
+    [
+        pytest.param("--no-compile", "eager", marks=pytest.mark.quick),
+        ("--compile", "compiled"),
+        ("--no-compile --decoder loop", "eager"),
+    ],
 )
-def test_run_prints_the_plan_the_answer_and_the_speed(tmp_path, monkeypatch, flag, how):
+def test_run_prints_the_plan_the_answer_and_the_speed(tmp_path, monkeypatch, flags, how):
     monkeypatch.setattr("fp4pass.load", lambda source, **kw: load(source, "cpu", **kw))
     write(tmp_path, family="mixtral")
-    out = run(add_tokenizer(tmp_path), flag)
+    out = run(add_tokenizer(tmp_path), *flags.split())
     assert re.search(r"mlp\.experts +experts +nvfp4", out)
     assert (
         f"\n{answer(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / 'twin'))}\n" in out
@@ -51,10 +55,20 @@ def test_run_prints_the_plan_the_answer_and_the_speed(tmp_path, monkeypatch, fla
     assert re.search(rf"8 tokens at [\d.]+ tokens/s, {how}; memory: weights [\d.]+ MiB", out)
 
 
-@pytest.mark.gpu
-def test_run_compiles_by_default_on_a_gpu(tmp_path):
+@pytest.mark.parametrize("decoder", ["generate", "loop"])
+def test_fusions_reach_the_compiled_step(tmp_path, monkeypatch, graphs, decoder):
+    monkeypatch.setattr("fp4pass.load", lambda source, **kw: load(source, "cpu", **kw))
     write(tmp_path)
-    out = run(add_tokenizer(tmp_path))
+    out = run(add_tokenizer(tmp_path), "--decoder", decoder, "--fusions", "all")
+    assert f"\n{answer(load(tmp_path, 'cpu'))}\n" in out
+    assert [graph.code.count("fused_linear.default") for graph in graphs] == [4]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flags", ["", "--decoder loop --fusions all"])
+def test_run_compiles_by_default_on_a_gpu(tmp_path, flags):
+    write(tmp_path)
+    out = run(add_tokenizer(tmp_path), *flags.split())
     assert re.search(r"\n(w\d+ ){7}w\d+\n\n8 tokens at [\d.]+ tokens/s, compiled; .* peak", out)
 
 
@@ -76,6 +90,8 @@ def test_run_refuses(tmp_path):
     add_tokenizer(tmp_path)
     with pytest.raises(fp4pass.Error, match="the prompt is empty"):
         run(tmp_path, "--prompt", "")
+    with pytest.raises(fp4pass.Error, match="does not go with --no-compile"):
+        run(tmp_path, "--fusions", "norm", "--no-compile")
     with pytest.raises(fp4pass.Error, match="context of 2048"):
         run(tmp_path, "--max-new-tokens", "5000")
 

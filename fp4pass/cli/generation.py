@@ -1,11 +1,15 @@
-"""The decoding loop of `fp4pass run`."""
+"""The two ways in which `fp4pass run` decodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from transformers import CompileConfig
 from transformers.generation.streamers import BaseStreamer
+
+from fp4pass.decoder import Decoder
+
+Emit = Callable[[int], None]
 
 
 def warm_up_tokens(compile: bool) -> int:
@@ -16,15 +20,34 @@ def warm_up_tokens(compile: bool) -> int:
     return 4 if compile else 1
 
 
-def generate(
-    model: Any, prompt: Tensor, max_new_tokens: int, compile: bool, emit: Callable[[int], None]
+def through_loop(
+    model: Any,
+    prompt: Tensor,
+    max_new_tokens: int,
+    compile: bool,
+    fusions: Sequence[str],
+    emit: Emit,
 ) -> None:
     """Continue a [1, T] prompt greedily, and hand each token to `emit` as it comes."""
+    options = {"fusions": fusions} if compile else {}
+    decoder = Decoder(model, prompt.shape[1] + max_new_tokens, compile=compile, **options)
+    for token in decoder.generate(prompt, max_new_tokens):
+        emit(token)
+
+
+def through_generate(
+    model: Any,
+    prompt: Tensor,
+    max_new_tokens: int,
+    compile: bool,
+    fusions: Sequence[str],
+    emit: Emit,
+) -> None:
+    """The same with transformers' loop."""
     settings: dict[str, Any] = {"disable_compile": True}
     if compile:
-        config: Any = CompileConfig(
-            backend="fp4pass", mode="reduce-overhead" if prompt.is_cuda else "default"
-        )
+        options = {"mode": "reduce-overhead" if prompt.is_cuda else "default", "fusions": fusions}
+        config: Any = CompileConfig(backend="fp4pass", mode=None, options=options)  # type: ignore[arg-type]
         config._compile_all_devices = True  # transformers would not compile for the CPU
         settings = {"cache_implementation": "static", "compile_config": config}
     model.generate(
@@ -39,7 +62,7 @@ def generate(
 
 
 class _Streamer(BaseStreamer):
-    def __init__(self, emit: Callable[[int], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         self.emit = emit
 
     def put(self, value: Tensor) -> None:

@@ -1,11 +1,12 @@
 """`fp4pass run`."""
 
 import contextlib
+import enum
 import io
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -20,12 +21,17 @@ from fp4pass.cli.terminal import Activations, AllowedBackends, printable, show
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import planning
 from fp4pass.lowering.formats import FORMATS, format_named
-from fp4pass.options import Options
+from fp4pass.options import FUSIONS, Options
 from fp4pass.parallel import ranks
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_FORMAT = "nvfp4"
 _CPU = torch.device("cpu")
+
+
+class Decoding(str, enum.Enum):
+    generate = "generate"
+    loop = "loop"
 
 
 def run(
@@ -49,13 +55,22 @@ def run(
     ] = None,
     activations: Activations = None,
     allowed_backends: AllowedBackends = None,
+    decoder: Annotated[
+        Decoding, typer.Option(help="transformers' generate(), or our loop that runs a step ahead.")
+    ] = Decoding.generate,
+    fusions: Annotated[
+        str | None,
+        typer.Option(metavar="A,B", help=f"When compiling: all, or some of {', '.join(FUSIONS)}."),
+    ] = None,
 ) -> None:
     """Load a model, print the plan, stream an answer, and report speed and memory.
 
     Under torchrun, the model is split over the ranks.
     """
     given: dict[str, Any] = {"activations": activations, "allowed_backends": allowed_backends}
-    options = Options.parse(given)
+    options = Options.parse({**given, "fusions": fusions})
+    if options.fusions and compile is False:
+        raise Error("--fusions changes the compiled step, so it does not go with --no-compile")
     if model is None:
         model, quantize = DEMO_MODEL, quantize or DEMO_FORMAT
     if quantize is not None:
@@ -75,11 +90,12 @@ def run(
             show(planning.report(network, network.dtype, options.target(device)))
 
         if compile is None:
-            compile = device.type == "cuda" and len(_devices(network)) == 1
+            on_one_gpu = device.type == "cuda" and len(_devices(network)) == 1
+            compile = on_one_gpu or bool(options.fusions)
         for gpu in _devices(network) - {_CPU}:
             torch.cuda.reset_peak_memory_stats(gpu)
         print(f"\n> {printable(prompt)}\n", flush=True)
-        speed = _answer(network, tokenizer, ids, max_new_tokens, compile)
+        speed = _answer(network, tokenizer, ids, max_new_tokens, decoder, compile, options.fusions)
         whose = "" if mesh is None else f" of rank 0 of {mesh.size()}"
         print(
             f"\n\n{speed}, {'compiled' if compile else 'eager'}; memory{whose}: {_memory(network)}"
@@ -138,7 +154,15 @@ def _encode(tokenizer: Any, prompt: str, max_new_tokens: int, config: Any) -> Te
     return torch.tensor([ids])
 
 
-def _answer(model: Any, tokenizer: Any, ids: Tensor, max_new_tokens: int, compile: bool) -> str:
+def _answer(
+    model: Any,
+    tokenizer: Any,
+    ids: Tensor,
+    max_new_tokens: int,
+    decoder: Decoding,
+    compile: bool,
+    fusions: Sequence[str],
+) -> str:
     """Stream the answer, and say how fast it came once warm."""
     from fp4pass.cli import generation
 
@@ -164,12 +188,16 @@ def _answer(model: Any, tokenizer: Any, ids: Tensor, max_new_tokens: int, compil
         if len(tokens) >= warm_up:
             flush()
 
+    ahead = decoder is Decoding.loop
     with _status("Compiling" if compile else "Reading the prompt") as status:
-        generation.generate(model, ids, max_new_tokens, compile, emit)
+        decode = generation.through_loop if ahead else generation.through_generate
+        decode(model, ids, max_new_tokens, compile, fusions, emit)
     flush(final=True)
-    if len(tokens) <= warm_up:
+    # The loop hands over each token but the last after starting the next.
+    steady = times[warm_up - 1 : -1 if ahead else None]
+    if len(steady) < 2:
         return f"{len(tokens)} tokens, too few to measure tokens/s"
-    rate = (len(tokens) - warm_up) / (times[-1] - times[warm_up - 1])
+    rate = (len(steady) - 1) / (steady[-1] - steady[0])
     return f"{len(tokens)} tokens at {rate:.1f} tokens/s"
 
 

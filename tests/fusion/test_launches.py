@@ -46,7 +46,7 @@ def test_shared_input():
     assert_expected_inline(
         text,
         """\
-%0 = fused_linear(x, [a, d, weight], [a_scale, d_scale, weight_scale], [a_scale_2, d_scale_2, weight_scale_2], [None, None, bias], nvfp4, None, 0.0, 0.0, , None, cpu, reference)
+%0 = fused_linear(x, [a, d, b], [a_scale, d_scale, b_scale], [a_scale_2, d_scale_2, b_scale_2], [None, None, b_bias], nvfp4, None, 0.0, 0.0, , None, cpu, reference)
 %1 = getitem(%0, 0)
 %2 = getitem(%0, 1)
 %3 = getitem(%0, 2)
@@ -59,7 +59,7 @@ def test_activation():
     assert_expected_inline(
         text,
         """\
-%0 = fused_linear(x, [weight, a], [weight_scale, a_scale], [weight_scale_2, a_scale_2], [bias, None], nvfp4, None, 0.0, 0.0, silu, None, cpu, reference)
+%0 = fused_linear(x, [b, a], [b_scale, a_scale], [b_scale_2, a_scale_2], [b_bias, None], nvfp4, None, 0.0, 0.0, silu, None, cpu, reference)
 %1 = getitem(%0, 0)
 %2 = fused_linear(%1, [d], [d_scale], [d_scale_2], [None], nvfp4, None, 0.0, 0.0, gelu, None, cpu, reference)
 %3 = getitem(%2, 0)""",
@@ -68,7 +68,14 @@ def test_activation():
 
 def test_residual():
     text = golden(lambda m, x: m.b(x + m.a(x)) + m.w, "residual")
-    assert_expected_inline(text, """""")
+    assert_expected_inline(
+        text,
+        """\
+%0 = fused_linear(x, [a], [a_scale], [a_scale_2], [None], nvfp4, None, 0.0, 0.0, , x, cpu, reference)
+%1 = getitem(%0, 0)
+%2 = fused_linear(%1, [b], [b_scale], [b_scale_2], [b_bias], nvfp4, None, 0.0, 0.0, , w, cpu, reference)
+%3 = getitem(%2, 0)""",
+    )
 
 
 def test_norm():

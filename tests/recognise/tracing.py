@@ -97,9 +97,9 @@ def show(module, reshapes=True):
         name = op_name(node).rpartition("::")[2]
         if node.op == "placeholder":
             name = node.name.lower().removesuffix("_").replace("weight__", "weight.")
-            for part in ("l_self_", "modules_", "buffers_", "parameters_", "fn_"):
-                name = name.replace(part, "")
             name = name[2:] if name[:2] in ("l_", "b_", "p_") else name
+            for part in ("self_", "modules_", "buffers_", "parameters_", "fn_"):
+                name = name.replace(part, "")
             names[node] = {"args_0": "x", "input": "x", "input_1": "x"}.get(name, name)
         elif name in ("getattr", "access_subclass_inner_tensor"):
             names[node] = f"{text(node.args[0])}.{node.args[1]}"
