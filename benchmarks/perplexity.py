@@ -52,6 +52,13 @@ def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
                 results["direct, whole windows"] = perplexity(model, ids)
         print(f"{format:<13}" + "  ".join(f"{name} {value:.3f}" for name, value in results.items()))
 
+    model = fp4pass.quantize(copy.deepcopy(original), "mxfp4")
+    for layer in model.modules():
+        if isinstance(layer, fp4pass.QuantLinear):
+            layer.input_scheme = "fp8_token"
+    fp4pass.prepack(model, allowed_backends=["reference"], activations="checkpoint")
+    print(f"mxfp4 with FP8 activations  reference {perplexity(model, ids):.3f}")
+
 
 if __name__ == "__main__":
     main(*sys.argv[1:])

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fp4pass import samples
-from fp4pass.calls import Call, ExpertsCall, LinearCall
-from fp4pass.kernels.operands import Experts
+from fp4pass.calls import Call, ExpertsCall, FusedCall, LinearCall
+from fp4pass.kernels.operands import Experts, Fused, Norm
+from fp4pass.lowering import fusion, providers
 from fp4pass.lowering import plan as plans
-from fp4pass.lowering import providers
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
 from fp4pass.lowering.problem import Offer
@@ -37,12 +37,13 @@ class Check:
     @property
     def bound(self) -> float:
         precision = INPUT_SCHEMES[self.offer.scheme]
-        return _LINEAR_BOUND if self.op == "linear" else _EXPERTS_BOUNDS[precision]
+        return _EXPERTS_BOUNDS[precision] if self.op == "experts" else _LINEAR_BOUND
 
 
 def checks(device: torch.device) -> Iterator[Check]:
     target = Target.of(arch_of(device))
     dtype = torch.bfloat16 if target.arch.has("bf16") else torch.float16
+    fused = []
     for format in FORMATS:
         scheme = _USUAL_SCHEMES.get(format, format)
         for calls in _calls(format, scheme, dtype, device):
@@ -51,10 +52,17 @@ def checks(device: torch.device) -> Iterator[Check]:
                 offers = backend.offers(problem, target)
                 if isinstance(offers, str) or providers.load_fault(name):
                     continue
+                if name == "reference" and target.arch != CPU:
+                    continue
                 for offer in offers:
-                    if not offer.emulated and (name != "reference" or target.arch == CPU):
+                    if not offer.emulated:
                         run = functools.partial(_error, calls, name, offer)
                         yield Check(name, problem.op, format, offer, run)
+                if name in fusion.KERNELS and isinstance(calls[0], LinearCall):
+                    offer = Offer("16bit", fusion.evidence(name, target.arch))
+                    run = functools.partial(_fused_error, calls[0], name)
+                    fused.append(Check(name, "fused", format, offer, run))
+    yield from fused
 
 
 def _calls(format: str, scheme: str, dtype: torch.dtype, device: torch.device) -> list[list[Call]]:
@@ -76,4 +84,18 @@ def _error(calls: list[Call], backend: str, offer: Offer) -> float:
     for call in calls:
         exact: Tensor = call._replace(x=call.x.float()).run(f"1:reference/{offer.scheme}", arch)
         errors.append((call.run(plan, arch).float() - exact).norm() / exact.norm())
+    return float(torch.stack(errors).max())
+
+
+def _fused_error(linear: LinearCall, backend: str) -> float:
+    """Linears that share a norm, then a gated pair with a residual."""
+    (x, weight), arch = linear, arch_of(linear.x.device)
+    other = weight._replace(bias=None)
+    shared = Fused([weight, other], Norm(torch.randn_like(x[0]), 1e-6))
+    gated = Fused([weight, other], None, "silu", x.new_ones(weight.n))
+    errors = []
+    for layer in (shared, gated):
+        exact = torch.cat(FusedCall(x.float(), layer).run("reference", arch), -1)
+        actual = torch.cat(FusedCall(x, layer).run(backend, arch), -1)
+        errors.append((actual - exact).norm() / exact.norm())
     return float(torch.stack(errors).max())

@@ -68,7 +68,7 @@ def advise(problem: Problem, target: Target, activations: str, allowed: Allowed)
         step := new_step(packed_steps(Target(target.arch), "fp8"), equipped)
     ):
         hints.append(
-            f"activations='fp8' would give {layers} the native {step.backend} kernel "
+            f"activations='fp8' would give {layers} the {step.backend} kernel "
             f"from {step.min_tokens} tokens, at some cost in accuracy"
         )
     return dataclasses.replace(choice, hints=tuple(hints))

@@ -113,6 +113,8 @@ def _invariant(offers: list[Offer], problem: Problem) -> list[Offer]:
 
 
 def _permits(activations: str, declared: str, offer: Offer) -> bool:
+    if offer.widens:
+        return activations == "fp8"
     if activations == "checkpoint":
         return offer.scheme == declared
     if offer.scheme == "16bit":
@@ -142,7 +144,8 @@ def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) ->
         roomy = [c for c in candidates if tokens <= (c.offer.max_tokens or math.inf)] or candidates
         if strict_order:
             roomy = [c for c in roomy if c.backend == roomy[0].backend]
-        return min(roomy, key=lambda c: max(c.fast_from, tokens))  # the first of those that tie
+        # Of those that tie, the first.
+        return min(roomy, key=lambda c: (max(c.fast_from, tokens), not c.offer.widens))
 
     edges = {1, *(int(c.fast_from) for c in candidates if c.fast_from != math.inf)}
     edges |= {c.offer.max_tokens + 1 for c in candidates if c.offer.max_tokens is not None}

@@ -15,7 +15,7 @@ from fp4pass.lowering.targets import Arch
 MOST_LINEARS = 8  # in one launch, whose arguments must fit 4 KiB
 takes_norm = stream.takes_norm
 
-_KERNELS: dict[str, Callable[[Tensor, Fused, Arch], list[Tensor]]] = {
+KERNELS: dict[str, Callable[[Tensor, Fused, Arch], list[Tensor]]] = {
     "direct": stream.fused,
     "reference": lambda x, layer, arch: reference.fused(x, layer),
 }
@@ -26,7 +26,7 @@ def refuse(linear: Problem, choice: Choice, tokens: int) -> Refusal | None:
     if not 1 <= tokens <= stream.MOST_TOKENS:
         return f"the fused kernel takes 1 to {stream.MOST_TOKENS} tokens, not {tokens}"
     step = choice.at(tokens)
-    if step.backend not in _KERNELS:
+    if step.backend not in KERNELS:
         return f"{step.backend} has no fused kernel"
     if linear.layout not in layouts.SHARED:
         return f"the weights are in the {linear.layout} layout"
@@ -42,6 +42,6 @@ def evidence(backend: str, arch: Arch) -> Evidence:
 
 
 def run(backend: str, x: Tensor, layer: Fused, arch: Arch) -> list[Tensor]:
-    if backend not in _KERNELS:
+    if backend not in KERNELS:
         raise Error(f"{backend} has no fused kernel; was this graph made by a newer fp4pass?")
-    return _KERNELS[backend](x, layer, arch)
+    return KERNELS[backend](x, layer, arch)

@@ -103,6 +103,9 @@ class Offer:
     converts_from: int | None = None  # the tokens from which it wins even converting on each call
     # Given exactly this many tokens, it computes each in the same way whatever the others are.
     invariant_batch: int | None = None
+    # It makes FP8 of FP4 weights for the call. From `min_tokens` on that beats any weight-only
+    # kernel, but it may round a weight, so only activations="fp8" permits it.
+    widens: bool = False
 
 
 Refusal = str  # a sentence, with the numbers in it

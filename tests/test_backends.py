@@ -84,6 +84,24 @@ def test_experts(backend, format, scheme, dtype):
     )
 
 
+@pytest.mark.parametrize("op", ["linear", "experts"])
+def test_mxfp4_widened_to_fp8(op):
+    module, routing = fp4pass.QuantLinear(random_weight("mxfp4", 384, 2880), torch.randn(384)), ()
+    if op == "experts":
+        module, routing = random_experts("mxfp4", 6, 2880, 256), random_routing(150, 6, 2)
+    args = [torch.randn(150, 2880).bfloat16().cuda(), *(tensor.cuda() for tensor in routing)]
+    exact = copy.deepcopy(module).cuda()
+    for holder in exact.holders().values():
+        holder.input_scheme = "fp8_token"
+    fp4pass.prepack(exact, allowed_backends=["reference"], activations="checkpoint")
+    try:
+        fp4pass.prepack(module.cuda().bfloat16(), allowed_backends=["cublas"], activations="fp8")
+    except fp4pass.Error as refusal:
+        pytest.skip(str(refusal))
+    bound = 0.006 if op == "linear" else 0.025
+    assert relative_error(module(*args), exact(args[0].float(), *args[1:])) < bound
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_marlin_keeps_the_scales_that_it_would_flush(dtype):
     """vLLM PR 34577, and PR 37135's overflow."""

@@ -106,6 +106,18 @@ def problem(op, format, scheme="16bit", dtype=BF16, n=512, k=512):
     )
 
 
+@pytest.mark.parametrize(("op", "start"), [("linear", 1024), ("experts", 2048)])
+def test_mxfp4_is_widened_for_prefill_only_if_fp8_is_asked_for(op, start):
+    def steps(declared, mode, allowed=None):
+        choice = choose(problem(op, "mxfp4", declared), Target(arch_named("sm90")), mode, allowed)
+        return [(step.min_tokens, step.backend, step.scheme) for step in choice.steps]
+
+    assert steps("16bit", "fp8") == [(1, "direct", "16bit"), (start, "cublas", "fp8_token")]
+    assert steps("16bit", "fp8", ("direct", "cublas")) == [(1, "direct", "16bit")]
+    assert steps("mxfp4", "auto") == [(1, "direct", "16bit")]
+    assert steps("fp8_token", "checkpoint") == [(1, "direct", "as_fp8_token")]
+
+
 def without(tools, missing):
     return dataclasses.replace(tools, faults=tuple((name, "is missing") for name in missing))
 
@@ -148,7 +160,8 @@ def test_every_gpu_always_gets_a_packed_kernel_of_the_precision_asked_for(steps)
         assert bits[step.precision] >= least, case
         assert mode != "checkpoint" or emulation.scheme_of(step.scheme) == asked.input_scheme, case
         if not emulation.is_weight_only(step.scheme):
-            needs = "fp8" if asked.format.scale_dtype == torch.float32 else "fp4"
+            widened = (asked.format.name, step.scheme, mode) == ("mxfp4", "fp8_token", "fp8")
+            needs = "fp8" if widened or asked.format.scale_dtype == torch.float32 else "fp4"
             assert target.arch.has(needs), case
         assert step.evidence != "executed" or target.arch.name == "sm90", case
     assert {step.backend for *_, step in steps} == {"direct", "triton", "cublas", *PROVIDERS}
@@ -167,6 +180,8 @@ def test_no_choice_is_one_that_the_support_matrix_forbids(steps):
     for target, asked, _, step in steps:
         native = not emulation.is_weight_only(step.scheme)
         kind = asked.format.name, f"w{asked.format.bits}a{step.precision[-1] if native else 16}"
+        if (asked.format.name, step.scheme) == ("mxfp4", "fp8_token"):  # widened first
+            kind = "fp8_channel", "w8a8"
         sm, op = int(target.arch.name[2:]), "moe" if asked.op == "experts" else "linear"
         if step.backend in names:
             assert sm in matrix[(names[step.backend], op, *kind)]["archs"], (sm, asked, step)

@@ -1,4 +1,4 @@
-"""The block-scaled calls to torch, which need a Blackwell GPU, against torch's own shape checks."""
+"""The calls to torch, which have not run on a GPU, against torch's own shape checks."""
 
 import pytest
 import torch
@@ -10,10 +10,12 @@ from fp4pass.lowering.backends import cublas
 from fp4pass.lowering.targets import ARCHS
 
 
-# Not MXFP4, for which that check counts bytes along K where it should count elements.
+# Not native MXFP4, for which that check counts bytes along K where it should count elements.
 @pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="later ones check on the GPU")
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
-def test_the_operands_pass_the_meta_kernel(format, monkeypatch):
+@pytest.mark.parametrize(
+    ("format", "scheme"), [("nvfp4", "nvfp4"), ("mxfp8", "mxfp8"), ("mxfp4", "fp8_token")]
+)
+def test_the_operands_pass_the_meta_kernel(format, scheme, monkeypatch):
     monkeypatch.setattr(type(inputs._quantize), "run", lambda *args, **kwargs: None)
     weight = projection(random_weight(format, 256, 512, input_scale=0.01))
     (tiled,) = layouts.convert([weight], "tiled")
@@ -31,6 +33,7 @@ def test_the_operands_pass_the_meta_kernel(format, monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", scaled_mm)
     x = torch.zeros(200, 512, dtype=torch.bfloat16)
-    assert cublas.linear(x, tiled, format, ARCHS["sm100"]).shape == (200, 256)
-    with pytest.raises(RuntimeError, match="scal"):
-        cublas.linear(x, tiled._replace(scale=tiled.scale[:1]), format, ARCHS["sm100"])
+    assert cublas.linear(x, tiled, scheme, ARCHS["sm100"]).shape == (200, 256)
+    if format == scheme:
+        with pytest.raises(RuntimeError, match="scal"):
+            cublas.linear(x, tiled._replace(scale=tiled.scale[:1]), scheme, ARCHS["sm100"])

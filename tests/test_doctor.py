@@ -15,7 +15,7 @@ def test_doctor_passes():
         "no GPU (cpu)" in result.output
         and f"torch {torch.__version__.split('+')[0]}" in result.output
     )
-    assert "12 of 12 kernels match" in result.output
+    assert "18 of 18 kernels match" in result.output
 
 
 def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch):
@@ -38,4 +38,4 @@ def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch
         result.output.count("WRONG") == 6
         and "FAILED  RuntimeError: no kernel image" in result.output
     )
-    assert "5 of 12 kernels match" in result.output
+    assert "11 of 18 kernels match" in result.output

@@ -29,6 +29,7 @@ class Case:
     k: int
     experts: int = 0
     top_k: int = 0
+    device: str = "cuda"
 
     @property
     def op(self) -> str:
@@ -43,26 +44,28 @@ class Case:
         scheme = "fp8_group" if self.format == "fp8_block" else None
         if self.experts:
             sizes = self.experts, self.n, self.k
-            layer = samples.random_experts(self.format, *sizes, device="cuda", input_scheme=scheme)
+            layer = samples.random_experts(
+                self.format, *sizes, device=self.device, input_scheme=scheme
+            )
             assert layer.gate_proj is not None
             layer.gate_proj.weight_scale_2 = layer.up_proj.weight_scale_2  # the peers take only one
             return [layer]
         weight = samples.random_weight(
-            self.format, self.n, self.k, device="cuda", input_scheme=scheme
+            self.format, self.n, self.k, device=self.device, input_scheme=scheme
         )
         copies = max(2, math.ceil(_ROTATED_BYTES / weight.data.nbytes))
         return [copy.deepcopy(QuantLinear(weight)) for _ in range(copies)]
 
     def inputs(self, tokens: int) -> list[Inputs]:
         """To rotate through. Routing is uniform, and at one token disjoint from call to call."""
-        x = torch.randn(tokens, self.n if self.experts else self.k, device="cuda").bfloat16()
+        x = torch.randn(tokens, self.n if self.experts else self.k, device=self.device).bfloat16()
         if not self.experts:
             return [(x,)]
         routings = [
-            samples.random_routing(tokens, self.experts, self.top_k, "cuda") for _ in range(4)
+            samples.random_routing(tokens, self.experts, self.top_k, self.device) for _ in range(4)
         ]
         if tokens == 1:
-            disjoint = torch.randperm(self.experts, device="cuda").view(-1, 1, self.top_k)
+            disjoint = torch.randperm(self.experts, device=self.device).view(-1, 1, self.top_k)
             routings = [(ids, routings[0][1]) for ids in disjoint]
         return [(x, ids.int().contiguous().clone(), weights) for ids, weights in routings]
 

@@ -12,9 +12,11 @@ from rich.table import Table
 
 from fp4pass.bench import cases, timing
 from fp4pass.bench.peers import CONTENDERS
+from fp4pass.cli.terminal import Activations
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.formats import format_named
 from fp4pass.lowering.targets import arch_of
+from fp4pass.options import Preferences
 
 _PEERS = ("marlin", "humming", "deepgemm")
 
@@ -25,8 +27,10 @@ def bench(
         list[int] | None, typer.Option(min=1, help="Token counts; repeatable.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON rows, not a table.")] = False,
+    activations: Activations = None,
 ) -> None:
     """Time our kernels beside every installed peer, cuBLAS in bf16 and the memory floor."""
+    preferences = Preferences(activations)
     if not torch.cuda.is_available() or not arch_of(torch.device("cuda")).has("bf16"):
         raise Error("bench needs an NVIDIA GPU with bfloat16, which is sm80 or later")
     formats = {format_named(name).name for name in format or ()}
@@ -36,17 +40,20 @@ def bench(
     torch.manual_seed(0)
     with torch.no_grad():
         progress = track(chosen, "Measuring", console=Console(stderr=True), transient=True)
-        rows = [
-            row for case in progress for row in _measure(case, sorted({*(tokens or cases.TOKENS)}))
-        ]
+        counts = sorted({*(tokens or cases.TOKENS)})
+        rows = [row for case in progress for row in _measure(case, counts, preferences)]
     if as_json:
         print(json.dumps(rows, indent=1))
     else:
         Console().print(table(rows))
 
 
-def _measure(case: cases.Case, counts: Sequence[int]) -> Iterator[dict[str, Any]]:
+def _measure(
+    case: cases.Case, counts: Sequence[int], preferences: Preferences
+) -> Iterator[dict[str, Any]]:
     layers = case.layers()
+    for layer in layers:
+        layer.preferences = preferences.encode()
     prepared = {
         name: [make(layer, case, counts) for layer in layers] for name, make in CONTENDERS.items()
     }
@@ -64,10 +71,13 @@ def _measure(case: cases.Case, counts: Sequence[int]) -> Iterator[dict[str, Any]
                 repeats * len(turns),
             )
             error = float((result[rows].float() - exact).norm() / exact.norm())
-            # FP8 activations cost about 0.03, and rounding to bf16 a tenth of that.
-            if not (
-                error < (0.05 if case.format == "fp8_block" else 0.015) and result.isfinite().all()
-            ):
+            # FP8 activations cost about 0.03 a product, and rounding to bf16 a tenth of that.
+            in_fp8 = case.format == "fp8_block" or (name, preferences.activations) == (
+                "fp4pass",
+                "fp8",
+            )
+            bound = (0.07 if case.experts else 0.05) if in_fp8 else 0.015
+            if not (error < bound and result.isfinite().all()):
                 raise Error(f"{name} is wrong on {case} at {tokens} tokens: error {error:.3g}")
             where = {"op": case.op, "format": case.format, "shape": case.shape, "tokens": tokens}
             yield {**where, "kernel": name, "us": round(us, 2), "floor_us": round(floor, 2)}

@@ -44,10 +44,15 @@ def through_generate(
     emit: Emit,
 ) -> None:
     """The same with transformers' loop."""
+    options: Any = {"mode": "reduce-overhead" if prompt.is_cuda else "default", "fusions": fusions}
+    config = CompileConfig(backend="fp4pass", mode=None, options=options)  # type: ignore[arg-type]
+    generate(model, prompt, max_new_tokens, config if compile else None, emit)
+
+
+def generate(model: Any, prompt: Tensor, max_new_tokens: int, config: Any, emit: Emit) -> None:
+    """Eager without a `CompileConfig`."""
     settings: dict[str, Any] = {"disable_compile": True}
-    if compile:
-        options = {"mode": "reduce-overhead" if prompt.is_cuda else "default", "fusions": fusions}
-        config: Any = CompileConfig(backend="fp4pass", mode=None, options=options)  # type: ignore[arg-type]
+    if config is not None:
         config._compile_all_devices = True  # transformers would not compile for the CPU
         settings = {"cache_implementation": "static", "compile_config": config}
     model.generate(

@@ -1,5 +1,6 @@
 """torch's scaled matmuls: FP8, MXFP8 and FP4 weights and activations."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from fp4pass.kernels.arguments import with_aligned_rows
-from fp4pass.kernels.operands import NVFP4, Experts, Groups, Projection
+from fp4pass.kernels.operands import FP8_CHANNEL, MXFP4, NVFP4, Experts, Groups, Projection
 from fp4pass.lowering.problem import (
     Offer,
     Problem,
@@ -38,6 +39,8 @@ _RECIPES = {
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     arch, format, scheme = target.arch, problem.format, problem.native_scheme()
+    if format == MXFP4 and arch.has("fp8") and not arch.has("fp4"):
+        return _offers_as_fp8(problem, target)
     if refusal := refuse_dtype(problem.dtype, arch) or refuse_tensor_cores(format, arch):
         return refusal
     if arch.name not in _RECIPES.get((format.name, scheme), "").split():
@@ -57,6 +60,23 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     if format.scale_dtype == torch.float32:
         return [Offer(scheme, evidence("cublas", arch), min_tokens=problem.tokens_for(1))]
     return [Offer(scheme, evidence("cublas", arch), layout="tiled", converts_from=128)]
+
+
+def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
+    """Widening moves 1.5 bytes a weight, which should pay off from about 500 rows: an estimate."""
+    found = offers(
+        dataclasses.replace(problem, format=FP8_CHANNEL, input_scheme="fp8_token"), target
+    )
+    if isinstance(found, Refusal):
+        return f"would widen mxfp4 to fp8_channel, but {found}"
+    start = problem.tokens_for(1024 if problem.op == "linear" else 512)
+    return [Offer("fp8_token", evidence("widened", target.arch), min_tokens=start, widens=True)]
+
+
+def _for_scheme(weight: Projection, scheme: str) -> Projection:
+    from fp4pass.kernels.triton.widen import widen
+
+    return widen(weight) if (weight.format, scheme) == (MXFP4, "fp8_token") else weight
 
 
 def _row_scales(weight: Projection) -> Tensor:
@@ -116,6 +136,7 @@ def _block_scaled(x: Tensor, weight: Projection, scheme: str) -> Tensor:
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     from fp4pass.kernels.triton.epilogue import finish
 
+    weight = _for_scheme(weight, scheme)
     weight = weight._replace(data=with_aligned_rows(weight.data.contiguous(), 16))
     if weight.format.block_k is None:
         return _fp8_rows(x, weight, scheme)
@@ -131,6 +152,7 @@ def experts(
     def matmul(
         x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups
     ) -> Tensor:
+        matrices = [_for_scheme(weight, scheme) for weight in matrices]
         owners, counts = groups.tiles.T
         experts = torch.arange(block.num_experts, device=x.device)[:, None]
         ends = ((owners <= experts) & (counts > 0)).sum(1, dtype=torch.int32) * groups.height

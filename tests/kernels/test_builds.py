@@ -12,7 +12,7 @@ from offline import compiling_for
 
 from fp4pass.kernels import driver, hopper, nvrtc, stream
 from fp4pass.kernels.operands import Fused, Norm
-from fp4pass.kernels.triton import scaled, weight_only
+from fp4pass.kernels.triton import scaled, weight_only, widen
 from fp4pass.lowering.backends import triton as triton_backend
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.problem import Problem
@@ -130,6 +130,14 @@ def test_triton(arch, format, dtype):
     if arch.has("wgmma") or arch.has("tcgen05"):
         instruction = "wgmma.mma_async" if arch.has("wgmma") else "tcgen05.mma"
     assert all(instruction in kernel.asm["ptx"] for kernel in products)
+
+
+@pytest.mark.parametrize("name", ["sm89", "sm90"])
+def test_widening_moves_whole_vectors(name):
+    with compiling_for(ARCHS[name]) as kernels:
+        widen.widen(projection(random_weight("mxfp4", 2, 16, 2880)))
+    (kernel,) = kernels
+    assert "st.global.v4.b32" in kernel.asm["ptx"] and "ld.global.v4.b32" in kernel.asm["ptx"]
 
 
 QUANTIZED = [

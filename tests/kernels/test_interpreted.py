@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("file", ["test_linear.py", "test_experts.py", "test_field_faults.py"])
+@pytest.mark.parametrize(
+    "file", ["test_linear.py", "test_experts.py", "test_field_faults.py", "test_widen.py"]
+)
 def test_the_kernel_tests_pass_in_tritons_interpreter(file):
     """The interpreter must be chosen before Triton is imported, so it gets a process of its own."""
     command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name(file))]

@@ -1,0 +1,177 @@
+"""A whole model at batch 1, full size with random weights, beside itself in bf16 under Inductor.
+
+    python benchmarks/models.py Qwen/Qwen3-8B
+    python benchmarks/models.py openai/gpt-oss-20b --format mxfp4 --ignore lm_head "*self_attn"
+
+Only config.json is read. The model must fit the GPU in bf16. Each answer is checked: in an eager
+pass over all of it, its tokens must be the likeliest ones, or all but tie with them.
+"""
+
+import argparse
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from torch._inductor.utils import fresh_cache
+from torch.profiler import ProfilerActivity, profile
+
+import fp4pass
+from fp4pass.bench import timing
+from fp4pass.cli import generation
+from fp4pass.loading import planning
+
+WARM_UP, PROFILED, PROMPT = 4, 8, 8  # tokens
+MAX_REGRET = 0.1  # in standard deviations of the logits; a random token is about 4 behind
+Emit = Callable[[int], None]
+
+
+class Run(NamedTuple):
+    quantized: bool
+    decode: Callable[..., None]
+    fusions: str = "none"
+
+
+def through_inductor(model: Any, prompt: Tensor, count: int, *unused: Any, emit: Emit) -> None:
+    config = transformers.CompileConfig(mode="reduce-overhead" if prompt.is_cuda else "default")
+    generation.generate(model, prompt, count, config, emit)
+
+
+RUNS = {
+    "bf16": Run(False, through_inductor),
+    "bf16-loop": Run(False, generation.through_loop),
+    "generate": Run(True, generation.through_generate),
+    "generate-fused": Run(True, generation.through_generate, "all"),
+    "loop": Run(True, generation.through_loop),
+    "loop-fused": Run(True, generation.through_loop, "all"),
+}
+
+
+class Enough(Exception):
+    pass
+
+
+def random_model(source: str, device: torch.device) -> Any:
+    config = transformers.AutoConfig.from_pretrained(source).get_text_config()
+    vars(config).pop("quantization_config", None)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.generation_config.eos_token_id = None
+    return model.eval()
+
+
+def bytes_a_token(model: Any) -> float:
+    """All the weights, less the embeddings and the experts that a token does not pick."""
+    embeddings = model.get_input_embeddings().weight
+    is_tied = getattr(model.get_output_embeddings(), "weight", None) is embeddings
+    total = planning.weight_bytes(model) - (0 if is_tied else embeddings.nbytes)
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            unpicked = 1 - model.config.num_experts_per_tok / module.num_experts
+            total -= unpicked * planning.weight_bytes(module)
+    return total
+
+
+def decoded(model: Any, run: Run, prompt: Tensor, count: int) -> tuple[list[int], dict[str, float]]:
+    """One answer: its first tokens compile, its last are profiled, and those between are timed."""
+    tokens, times = [], [time.perf_counter()]
+    profiler, last_timed = profile(activities=[ProfilerActivity.CUDA]), count - PROFILED - 1
+
+    def emit(token: int) -> None:
+        tokens.append(token)
+        times.append(time.perf_counter())
+        if prompt.is_cuda and len(tokens) in (last_timed, last_timed + PROFILED):
+            torch.cuda.synchronize()
+            (profiler.start if len(tokens) == last_timed else profiler.stop)()
+
+    run.decode(model, prompt, count, True, run.fusions, emit=emit)
+    rate = (last_timed - WARM_UP) / (times[last_timed] - times[WARM_UP])
+    figures = {"tokens/s": rate, "cold s": times[WARM_UP] - times[0]}
+    if prompt.is_cuda:
+        events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
+        figures["kernels"] = len(events) / PROFILED
+        figures["% of floor"] = rate * bytes_a_token(model) / timing.bytes_per_microsecond() / 1e4
+    return tokens, figures
+
+
+def warm_compile_seconds(model: Any, run: Run, prompt: Tensor, count: int) -> float:
+    """With the same length of cache, so that the graph is the same."""
+    tokens, start = [], time.perf_counter()
+
+    def emit(token: int) -> None:
+        tokens.append(token)
+        if len(tokens) == WARM_UP:
+            raise Enough
+
+    with contextlib.suppress(Enough):
+        run.decode(model, prompt, count, True, run.fusions, emit=emit)
+    return time.perf_counter() - start
+
+
+def regret(model: Any, prompt: Tensor, tokens: list[int]) -> float:
+    answer = prompt.new_tensor([tokens])
+    logits = model(torch.cat([prompt, answer], 1)).logits[0, PROMPT - 1 : -1].float()
+    return float(((logits.amax(1) - logits.gather(1, answer.T)[:, 0]) / logits.std(1)).mean())
+
+
+def prefill_rate(model: Any, length: int) -> float:
+    ids = torch.randint(model.config.vocab_size, (1, length), device=model.device)
+    for _ in range(3):  # the last is timed
+        start = time.perf_counter()
+        model(ids, logits_to_keep=1).logits.cpu()
+    return length / (time.perf_counter() - start)
+
+
+def measure(model: Any, run: Run, count: int) -> dict[str, float]:
+    prompt = torch.arange(1, PROMPT + 1, device=model.device)[None]
+    with fresh_cache():
+        torch.compiler.reset()
+        if prompt.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+        tokens, figures = decoded(model, run, prompt, count)
+        if prompt.is_cuda:
+            figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
+        torch.compiler.reset()
+        figures["warm s"] = warm_compile_seconds(model, run, prompt, count)
+    if not (behind := regret(model, prompt, tokens)) < MAX_REGRET:
+        raise SystemExit(f"the answer is wrong: its tokens are {behind:.2f} behind the likeliest")
+    return figures
+
+
+def rows(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
+    torch.manual_seed(0)
+    model = random_model(args.model, args.device)
+    if args.device.type == "cuda":
+        timing.bytes_per_microsecond()  # outside any peak
+    for quantized in (False, True):
+        names = [name for name in args.runs if RUNS[name].quantized == quantized]
+        if quantized and names:
+            fp4pass.prepack(fp4pass.quantize(model, args.format, ignore=args.ignore))
+        for name in names:
+            figures = measure(model, RUNS[name], args.tokens)
+            yield name, {**figures, "prefill/s": prefill_rate(model, args.prefill)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="a Hub id, or a folder with a config.json")
+    parser.add_argument("--device", default="cuda", type=torch.device)
+    parser.add_argument("--format", default="nvfp4")
+    parser.add_argument("--ignore", default=["lm_head"], nargs="*")
+    parser.add_argument("--runs", default=list(RUNS), nargs="+", choices=RUNS)
+    parser.add_argument("--tokens", default=504, type=int)
+    parser.add_argument("--prefill", default=2048, type=int)
+    args = parser.parse_args()
+    if args.tokens <= WARM_UP + PROFILED + 1:
+        parser.error(f"--tokens must be over {WARM_UP + PROFILED + 1}")
+    card = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "CPU"
+    print(f"{card}, torch {torch.__version__}; {args.model} in {args.format}")
+    first = None
+    with torch.no_grad():
+        for name, figures in rows(args):
+            first = first or (name, figures["tokens/s"])
+            cells = "".join(f"  {key} {value:.1f}" for key, value in figures.items())
+            print(f"{name:15}{figures['tokens/s'] / first[1]:5.2f}x {first[0]}{cells}", flush=True)

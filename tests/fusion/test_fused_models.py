@@ -1,0 +1,109 @@
+"""Fusions in whole models, and in layers that fp4pass did not build."""
+
+import emulator
+import pytest
+import torch
+from checkpoints import IDS, tiny_model
+from helpers import DEVICES, relative_error
+from tracing import both_tracers, check
+
+import fp4pass
+from fp4pass import diagnosis
+from fp4pass.kernels import stream
+from fp4pass.lowering import fusion
+from fp4pass.lowering.targets import ARCHS
+from fp4pass.recognise.nodes import value
+
+ATTENTION = ["q_proj k_proj v_proj: shared_input norm", "o_proj: residual"]
+MLP = ["up_proj gate_proj: activation norm", "down_proj: residual"]
+LINEAR_ATTENTION = [
+    "in_proj_qkv in_proj_z in_proj_b in_proj_a: shared_input norm",
+    "out_proj: residual",
+]
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, family, **settings):
+        super().__init__()
+        self.model = fp4pass.quantize(tiny_model(family, **settings), "nvfp4")
+        for name, parameter in self.model.named_parameters():
+            if "norm" in name:  # else they are all alike
+                parameter.data.uniform_(0.5, 1.5)
+
+    def forward(self, ids):
+        return self.model(ids, use_cache=False).logits
+
+
+def launches(found):
+    return [
+        f"{' '.join(name.rpartition('.')[2] for name in e['layers'])}: {' '.join(e['fusions'])}"
+        for e in found.reports[0].to_dict()["fused"]
+    ]
+
+
+@both_tracers
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        pytest.param("qwen3", ATTENTION + MLP, marks=pytest.mark.quick),
+        ("qwen3_5_text", LINEAR_ATTENTION + MLP + ATTENTION + MLP),
+        ("gpt_oss", ATTENTION),
+    ],
+)
+def test_every_linear_of_a_model_is_fused(family, expected, tracer):
+    fusions = "shared_input,activation,residual,norm"
+    found = check(Logits(family), IDS[:1, :2], tracer=tracer, fusions=fusions)
+    assert launches(found) == expected
+    assert found.ops.count("lowered_linear") == 1  # the head
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_decode_step_copies_no_heads(attention, graphs):
+    model = Logits("qwen3", attn_implementation=attention).model
+    for fusions in ("none", "kv_heads"):
+        list(fp4pass.Decoder(model, 8, fusions=fusions).generate([1, 2], 2))
+    expands = (graph.graph.find_nodes(op="call_method", target="expand") for graph in graphs)
+    assert [sum(value(node).dim() == 5 for node in found) for found in expands] == [2, 0]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@emulator.needs_gcc
+@torch.no_grad()
+def test_the_cuda_kernel_in_a_compiled_model(device, monkeypatch):
+    """On the CPU it is emulated. Its error is of the size that bf16 has without it."""
+    model, ids = Logits("llama").bfloat16().to(device), IDS[:1, :3].to(device)
+    unfused, launched = model(ids), []
+
+    def kernel(x, layer, arch):
+        launched.append(layer)
+        if x.is_cuda:
+            return stream.fused(x, layer, arch)
+        with emulator.emulating():
+            return stream.fused(x, layer, ARCHS["sm90"])
+
+    monkeypatch.setattr(fusion, "KERNELS", dict.fromkeys(fusion.KERNELS, kernel))
+    fused = torch.compile(model, backend="fp4pass", fullgraph=True, options={"fusions": "all"})(ids)
+    exact = model.float()(ids)
+    assert len(launched) == 4
+    assert relative_error(fused, exact) < 1.5 * relative_error(unfused, exact)
+
+
+@emulator.needs_gcc
+def test_doctor_runs_the_cuda_kernel(monkeypatch):
+    monkeypatch.setitem(fusion.KERNELS, "direct", emulator.emulating()(stream.fused))
+    (linear, _), _ = diagnosis._calls("nvfp4", "nvfp4", torch.bfloat16, torch.device("cpu"))
+    assert 0 < diagnosis._fused_error(linear, "direct") < diagnosis._LINEAR_BOUND
+
+
+@both_tracers
+def test_recognised_layers_are_fused(tracer):
+    formats = pytest.importorskip("torchao.prototype.mx_formats", reason="needs test-sources")
+    from torchao.quantization import quantize_
+
+    model = Logits("llama")
+    model.model = tiny_model("llama", hidden_size=128).bfloat16()
+    quantize_(model.model.model, formats.NVFP4WeightOnlyConfig())
+    found = check(
+        model, IDS[:1, :2], tracer=tracer, fusions="shared_input,activation,residual,norm"
+    )
+    assert launches(found) == ATTENTION + MLP
