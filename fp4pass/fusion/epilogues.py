@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from fp4pass.recognise import private
 from fp4pass.recognise.build import is_row_major
-from fp4pass.recognise.nodes import argument, dtype_of, op_name, readers, value
+from fp4pass.recognise.nodes import argument, dtype_of, is_metadata_check, op_name, value
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -60,6 +60,11 @@ def squared(node: Node) -> Node | None:
     return base if is_square and isinstance(base, Node) and not node.kwargs else None
 
 
+def uses(node: Node) -> list[Node]:
+    """All that would keep it in the graph, if only for its shape."""
+    return [user for user in node.users if not is_metadata_check(user)]
+
+
 def _paired(node: Node, name: str) -> Paired | None:
     result = _only_use(node)
     if result is None or op_name(result) != name or result.kwargs or len(result.args) != 2:
@@ -70,7 +75,7 @@ def _paired(node: Node, name: str) -> Paired | None:
 
 def _only_use(node: Node) -> Node | None:
     """If it is also laid out as the kernel's output would be."""
-    uses = readers(node)
-    if len(uses) != 1 or not private.is_plain(traced := value(uses[0])):
+    found = uses(node)
+    if len(found) != 1 or not private.is_plain(traced := value(found[0])):
         return None
-    return uses[0] if traced.dtype == dtype_of(node) and is_row_major(traced) else None
+    return found[0] if traced.dtype == dtype_of(node) and is_row_major(traced) else None

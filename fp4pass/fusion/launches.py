@@ -155,7 +155,7 @@ class _Launches:
         for x, launches in by_input.items():
             linear = launches[0].linears[0]
             fits = fusion.takes_norm(linear.tokens, linear.problem.k)
-            if fits and all(map(self._of.get, nodes.readers(x))) and (norm := norms.read(x)):
+            if fits and all(map(self._of.get, epilogues.uses(x))) and (norm := norms.read(x)):
                 for launch in launches:
                     steps = (*launch.steps, *norm.nodes)
                     self._try("norm", replace(launch, norm=norm, steps=steps))

@@ -1,5 +1,7 @@
 """Linears fused with each other and their neighbours: golden graphs, and what must stay apart."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -201,6 +203,7 @@ APART = {
     "input written before the sum": input_written_before_the_sum,
     "in place": lambda m, x: F.silu(m.a(x), inplace=True),
     "used twice": lambda m, x: (F.silu(y := m.a(x)), y + x),
+    "its shape used": lambda m, x: ((y := m.a(x)) + x).flatten().view_as(y),
     "scaled sum": lambda m, x: torch.add(x, m.a(x), alpha=2),
     "difference": lambda m, x: x - m.a(x),
     "doubled": lambda m, x: (y := m.a(x)) + y,
@@ -322,3 +325,39 @@ def test_a_fused_program_is_saved_and_loaded(tmp_path):
 def test_bad_names(fusions):
     with pytest.raises(fp4pass.Error, match=r"unknown fusion|must be a list of names"):
         fp4pass.explain(block(mlp), X, fusions=fusions)
+
+
+def written(m, a, b):
+    a[..., ::2].add_(b[..., 1::2].clone())
+    return a
+
+
+STEPS = [
+    *[lambda m, a, b: m.a(a), lambda m, a, b: m.b(a), lambda m, a, b: m.c(a)] * 3,
+    *[lambda m, a, b: a + b, lambda m, a, b: m.w * normed(a)] * 2,
+    lambda m, a, b: F.silu(a),
+    lambda m, a, b: F.silu(m.a(a)) * m.b(a),
+    lambda m, a, b: a * b.tanh(),
+    lambda m, a, b: a.view(X.shape),
+    lambda m, a, b: a.mT.contiguous().mT,
+    lambda m, a, b: (a + b).reshape(-1).view_as(a),
+    written,
+]
+
+
+@both_tracers
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(seed, tracer):
+    """Each step takes two of the last few values. Some alias them, and one writes to them."""
+    choose = random.Random(seed)
+    program = [
+        (choose.choice(STEPS), choose.randint(1, 3), choose.randint(1, 4)) for _ in range(14)
+    ]
+
+    def function(m, x):
+        values = [x * factor for factor in (1, 2, 3, 4)]
+        for step, a, b in program:
+            values.append(step(m, values[-a], values[-b]))
+        return values[-3:]
+
+    check(block(function), X, tracer=tracer, fusions="all")
