@@ -20,7 +20,9 @@ import fp4pass
 from fp4pass.cli.terminal import Activations, AllowedBackends, printable, show
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import planning
+from fp4pass.lowering import fusion
 from fp4pass.lowering.formats import FORMATS, format_named
+from fp4pass.lowering.targets import arch_of
 from fp4pass.options import FUSIONS, Options
 from fp4pass.parallel import ranks
 
@@ -88,6 +90,9 @@ def run(
             device = network.device
             ids = _encode(tokenizer, prompt, max_new_tokens, network.config).to(device)
             show(planning.report(network, network.dtype, options.target(device)))
+            if options.fusions and device.type == "cuda":
+                shown = fusion.evidence("direct", arch_of(device))
+                print(f"\nThe decode step's fused kernel has its own evidence: {shown}")
 
         if compile is None:
             on_one_gpu = device.type == "cuda" and len(_devices(network)) == 1

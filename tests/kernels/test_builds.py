@@ -92,6 +92,8 @@ def test_stream(arch, format, dtype, launched, tmp_path):
             assert f"HMMA.16816.F32{'.BF16' if in_bf16 else ''} " in code
             assert re.search(r"LDG\.E\.NA\S*\.128", code)
             assert ("ACQBULK" in code) == arch.has("pdl")
+            if arch.has("pdl"):
+                assert code.index("ACQBULK") < code.index("LDG"), "a load before the wait"
         assert 0 < shared <= arch.shared_memory
 
 
