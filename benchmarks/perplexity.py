@@ -13,9 +13,10 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, DynamicCache
 
 import fp4pass
+from fp4pass.caching import cache_keyword
 from fp4pass.lowering.formats import FORMATS
 
 CHAPTERS = ("objects", "execmodel", "customization")
@@ -27,11 +28,10 @@ def perplexity(model: torch.nn.Module, ids: torch.Tensor, by_chunks: bool = Fals
     """Whole windows reach the kernels for many tokens; chunks of one window, those for few."""
     total = 0.0
     for window in ids:
-        cache, pieces = None, []
-        for piece in window[None].split(CHUNK if by_chunks else LENGTH, 1):
-            output = model(piece, past_key_values=cache, use_cache=True)
-            cache, pieces = output.past_key_values, [*pieces, output.logits[0]]
-        total += float(F.cross_entropy(torch.cat(pieces)[:-1].float(), window[1:]))
+        cache = {cache_keyword(model): DynamicCache(config=model.config)}
+        pieces = window[None].split(CHUNK if by_chunks else LENGTH, 1)
+        logits = torch.cat([model(piece, use_cache=True, **cache).logits[0] for piece in pieces])
+        total += float(F.cross_entropy(logits[:-1].float(), window[1:]))
     return math.exp(total / len(ids))
 
 

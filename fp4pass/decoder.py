@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp4pass.backend import backend
+from fp4pass.caching import cache_keyword
 from fp4pass.kernels.errors import Error
 from fp4pass.options import Options
 
@@ -28,6 +29,7 @@ class Decoder:
         _check_count("max_length", max_length)
         self._model, self._max_length = model, max_length
         self._cache = _static_cache(model.config, max_length)
+        self._cache_argument = {cache_keyword(model): self._cache}
         self._answer: object = None  # the one that the cache belongs to
         self._step: Callable[..., Tensor] = _next_logits
         if compile:
@@ -76,11 +78,11 @@ class Decoder:
         self._answer = answer = object()
         self._cache.reset()
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        token = pick(_next_logits(self._model, self._cache, ids, positions))
+        token = pick(_next_logits(self._model, self._cache_argument, ids, positions))
         position, arriving = positions[:, -1:], _to_host(token)
         for _ in range(count - 1):
             position = position + 1
-            token = pick(self._step(self._model, self._cache, token, position))
+            token = pick(self._step(self._model, self._cache_argument, token, position))
             following = _to_host(token)
             yield (arrived := arriving())
             if arrived in stops:
@@ -91,14 +93,8 @@ class Decoder:
         yield arriving()
 
 
-def _next_logits(model: Any, cache: Any, ids: Tensor, positions: Tensor) -> Tensor:
-    out = model(
-        input_ids=ids,
-        position_ids=positions,
-        past_key_values=cache,
-        use_cache=True,
-        logits_to_keep=1,
-    )
+def _next_logits(model: Any, cache: dict[str, Any], ids: Tensor, positions: Tensor) -> Tensor:
+    out = model(input_ids=ids, position_ids=positions, use_cache=True, logits_to_keep=1, **cache)
     logits: Tensor = out.logits[:, -1]
     return logits
 
@@ -166,7 +162,7 @@ def _check_model(model: Any) -> None:
     if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:  # type: ignore[attr-defined]
         raise Error(f"Decoder takes a causal language model of transformers, not {name}")
     taken = inspect.signature(model.forward).parameters  # type: ignore[attr-defined]
-    for argument in ("position_ids", "past_key_values", "logits_to_keep"):
+    for argument in ("position_ids", cache_keyword(model), "logits_to_keep"):
         if argument not in taken:
             raise Error(f"{name} takes no {argument}, which Decoder needs; use its generate()")
 

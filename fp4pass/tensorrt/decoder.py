@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from fp4pass.caching import cache_keyword
 from fp4pass.kernels.errors import Error
 from fp4pass.tensorrt.program import Names, trace
 
@@ -100,7 +101,8 @@ class _Step(nn.Module):
         for number, layer in enumerate(self.cache.layers):
             if getattr(layer, "is_sliding", False):  # keep all of the past; the mask has the window
                 self.cache.layers[number] = DynamicLayer()
-        model(input_ids=ids, past_key_values=self.cache, use_cache=True)
+        self.keyword = cache_keyword(model)
+        model(input_ids=ids, use_cache=True, **{self.keyword: self.cache})
         self.slots = list(_slots(self.cache))
         if not any(slot.attribute == "keys" for slot in self.slots):
             raise Error(f"{type(model).__name__} fills no key/value cache; {_OTHERWISE}")
@@ -123,9 +125,9 @@ class _Step(nn.Module):
             input_ids=ids,
             attention_mask=mask.index_select(1, torch.arange(length, device=mask.device)),
             position_ids=positions,
-            past_key_values=cache,
             use_cache=True,
             return_dict=True,
+            **{self.keyword: cache},
         )
         return [output.logits, *(slot.get(cache) for slot in self.slots)]
 

@@ -30,7 +30,11 @@ def reverse(fault):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    enumerate(["load outside", "store outside", "misaligned", "different ways", "some warps"], 1),
+    [
+        *enumerate(
+            ["load outside", "store outside", "misaligned", "different ways", "some warps"], 1
+        )
+    ],
 )
 def test_a_fault_is_named_and_the_next_launch_is_right(fault, message):
     with pytest.raises(emulator.Fault, match=message):
