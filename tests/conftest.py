@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,11 @@ import torch
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+# Vector code takes g++ much longer, and is no concern of the pass.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+# Tracing makes many objects that live on, and each full collection walks all of torch.
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):

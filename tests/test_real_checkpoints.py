@@ -1,5 +1,6 @@
 """Checkpoints written by the real producers, against the logits of their own dequantization."""
 
+import os
 import shutil
 
 import pytest
@@ -23,12 +24,16 @@ BOUND = {"cpu": 1e-4, "cuda": 0.03}
 
 
 # Building C++ for all of them takes many minutes, so on the CPU the rest stop before Inductor.
-THROUGH_INDUCTOR = ("modelopt_nvfp4_llama", "ct_nvfp4_qwen3_moe", "gpt_oss_mxfp4")
+THROUGH_INDUCTOR = {
+    "test_logits_eager_and_compiled": ("modelopt_nvfp4_llama", "gpt_oss_mxfp4"),
+    "test_generate_with_a_static_cache": ("ct_nvfp4_qwen3_moe",),
+}
 
 
 @pytest.fixture
-def quick_to_compile(name, device, monkeypatch):
-    if device == "cpu" and name not in THROUGH_INDUCTOR:
+def quick_to_compile(name, device, request, monkeypatch):
+    chosen = name in THROUGH_INDUCTOR[request.function.__name__] or "FP4PASS_TEST_ALL" in os.environ
+    if device == "cpu" and not chosen:
         monkeypatch.setattr(internals, "compile_with_inductor", lambda graph, *rest: graph.forward)
 
 

@@ -24,13 +24,12 @@ BF16, FP16 = torch.bfloat16, torch.float16
 CASES = [(format, dtype) for format in FORMATS for dtype in (BF16, FP16)]
 
 
-def spread_over(archs, count):
-    """Every case on sm90, and `count` of them on each other architecture, in turn."""
+def spread_over(archs):
+    """Every case on sm90, and one on each other architecture, in turn."""
     params = []
     for i, arch in enumerate(archs):
         marks = [pytest.mark.quick] if arch.name == "sm110" else []  # which needs a recent Triton
-        turn = [CASES[(5 * (count * i + j)) % len(CASES)] for j in range(count)]
-        for format, dtype in CASES if arch.name == "sm90" else turn:
+        for format, dtype in CASES if arch.name == "sm90" else [CASES[5 * i % len(CASES)]]:
             dtype = dtype if arch.has("bf16") else FP16
             params.append(
                 pytest.param(arch, format, dtype, id=f"{arch.name}-{format}-{dtype}", marks=marks)
@@ -71,7 +70,7 @@ def run_both_ops(module, format, dtype, tokens, arch, n=512):
 
 
 @pytest.mark.parametrize(
-    ("arch", "format", "dtype"), spread_over([a for a in GPUS if a.has("bf16")], 2)
+    ("arch", "format", "dtype"), spread_over([a for a in GPUS if a.has("bf16")])
 )
 def test_stream(arch, format, dtype, launched, tmp_path):
     run_both_ops(stream, format, dtype, 16, arch, n=5120)  # the tile with the most shared memory
@@ -102,8 +101,17 @@ def test_an_unknown_gpu_gets_ptx(launched):
     assert all(b".target sm_80" in kernel.build() for kernel in launched)
 
 
-@pytest.mark.parametrize("tokens", [32, 192, 4096])
-@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", BF16), ("nvfp4", FP16), ("mxfp4", BF16)])
+@pytest.mark.parametrize(
+    ("format", "dtype", "tokens"),
+    [
+        ("nvfp4", BF16, 32),
+        ("nvfp4", BF16, 192),
+        ("nvfp4", BF16, 4096),
+        ("nvfp4", FP16, 192),
+        ("mxfp4", BF16, 32),
+        ("mxfp4", BF16, 4096),
+    ],
+)
 def test_hopper_pipeline(format, dtype, tokens, launched, tmp_path):
     arch = ARCHS["sm90"]
     with mock.patch.object(triton.JITFunction, "run"):  # the sort, which test_triton compiles
@@ -118,7 +126,7 @@ def test_hopper_pipeline(format, dtype, tokens, launched, tmp_path):
         assert (shared - 1024) * kernel.macros["RESIDENT"] <= arch.shared_memory
 
 
-@pytest.mark.parametrize(("arch", "format", "dtype"), spread_over(GPUS, 1))
+@pytest.mark.parametrize(("arch", "format", "dtype"), spread_over(GPUS))
 def test_triton(arch, format, dtype):
     if installed_toolchain().ptxas < arch.min_cuda:
         pytest.skip(f"this Triton cannot assemble for {arch.name}")

@@ -12,6 +12,7 @@ import pytest
 def test_the_kernel_tests_pass_in_tritons_interpreter(file):
     """The interpreter must be chosen before Triton is imported, so it gets a process of its own."""
     command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name(file))]
+    command += ["-p", "interpreting"]
     command += ["-k", "not (padding_rows and nvfp4) and not gpt_oss_width"]  # a minute between them
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
