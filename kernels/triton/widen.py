@@ -45,9 +45,7 @@ def _widen(
 def widen(weight: Projection) -> Projection:
     """A dense weight or a stack, as `fp8_channel`."""
     rows, blocks = weight.data.shape[:-1], weight.k // 32
-    data = weight.data.new_empty(
-        (*rows, weight.k),
-    )
+    data = weight.data.new_empty((*rows, weight.k))
     scale = weight.data.new_empty(rows, dtype=torch.float32)
     source, _ = weight_arguments([weight.untiled()._replace(bias=None)], torch.float16)
     padded = triton.next_power_of_2(blocks)
