@@ -1,7 +1,8 @@
-"""A pytest plugin that spares Triton's interpreter two costs. Neither changes a result."""
+"""A pytest plugin that spares Triton's interpreter two costs and mends one of its types."""
 
 import dataclasses
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -20,3 +21,13 @@ def pytest_configure():
         return call(self, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_helper
+
+    # A comparison is labelled with its operands' type, so a broadcast one is a mask of integers,
+    # which Triton 3.9 refuses to load with. The compiler types it as one bit.
+    binary_op = builder.binary_op
+
+    def typed_binary_op(lhs, rhs, op):
+        result = binary_op(lhs, rhs, op)
+        return dataclasses.replace(result, dtype=tl.int1) if result.data.dtype == bool else result
+
+    builder.binary_op = typed_binary_op

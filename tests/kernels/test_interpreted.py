@@ -7,7 +7,13 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "file", ["test_linear.py", "test_experts.py", "test_field_faults.py", "test_widen.py"]
+    "file",
+    [
+        "test_linear.py",
+        "test_experts.py",
+        pytest.param("test_field_faults.py", marks=pytest.mark.quick),
+        "test_widen.py",
+    ],
 )
 def test_the_kernel_tests_pass_in_tritons_interpreter(file):
     """The interpreter must be chosen before Triton is imported, so it gets a process of its own."""
