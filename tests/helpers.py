@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # Checkpoints written by the real producers, and configs of public models. They are not ours to ship.
 SHARED = Path(os.environ.get("FP4PASS_TEST_DATA", ROOT.parent / "shared"))
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason=f"no test data in {SHARED}")
+TEST_ALL = "FP4PASS_TEST_ALL" in os.environ  # also the slow variants
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -17,7 +17,6 @@ from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import ARCHS, GPUS, Target, arch_named
 from fp4pass.lowering.toolchain import Toolchain
 
-pytestmark = pytest.mark.quick
 BF16, FP16 = torch.bfloat16, torch.float16
 PROVIDERS = ("marlin", "cutlass", "deepgemm")
 TORCH_2_11 = Toolchain(triton=(3, 6), ptxas=(12, 9), nvrtc=(13, 0), driver=(13, 0))

@@ -12,7 +12,7 @@ import ranks
 import torch
 import transformers
 from checkpoints import IDS, LAYOUTS, decoded_logits, edit_tensors, logits, resident_bytes, write
-from helpers import ROOT, SHARED, needs_shared, relative_error
+from helpers import ROOT, SHARED, TEST_ALL, needs_shared, relative_error
 from safetensors.torch import load_file
 from test_run_command import PROMPT, add_tokenizer, answer
 from torch.distributed.device_mesh import init_device_mesh
@@ -95,7 +95,7 @@ def compiled(mesh, folder, through_inductor):
 def test_logits_eager_and_compiled_from_a_share_of_the_bytes(world, name, tmp_path):
     expected = write_model(tmp_path, name)
     # Building C++ on every rank is slow, so most stop after Dynamo and the lowering.
-    through_inductor = (name, world.size) == ("nvfp4_moe", 2) or "FP4PASS_TEST_ALL" in os.environ
+    through_inductor = (name, world.size) == ("nvfp4_moe", 2) or TEST_ALL
     before, after, graphs, held = zip(*world.run(compiled, tmp_path, through_inductor), strict=True)
     assert_all_match(before, expected)
     assert_all_match(after, expected)

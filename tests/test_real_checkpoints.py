@@ -1,12 +1,11 @@
 """Checkpoints written by the real producers, against the logits of their own dequantization."""
 
-import os
 import shutil
 
 import pytest
 import torch
 from checkpoints import decoded_logits, logits, resident_bytes
-from helpers import DEVICES, SHARED, needs_shared, relative_error
+from helpers import DEVICES, SHARED, TEST_ALL, needs_shared, relative_error
 from safetensors.torch import load_file
 
 import fp4pass
@@ -32,7 +31,7 @@ THROUGH_INDUCTOR = {
 
 @pytest.fixture
 def quick_to_compile(name, device, request, monkeypatch):
-    chosen = name in THROUGH_INDUCTOR[request.function.__name__] or "FP4PASS_TEST_ALL" in os.environ
+    chosen = name in THROUGH_INDUCTOR[request.function.__name__] or TEST_ALL
     if device == "cpu" and not chosen:
         monkeypatch.setattr(internals, "compile_with_inductor", lambda graph, *rest: graph.forward)
 

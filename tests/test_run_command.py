@@ -96,7 +96,6 @@ def test_run_refuses(tmp_path):
         run(tmp_path, "--max-new-tokens", "5000")
 
 
-@pytest.mark.quick
 def test_an_error_is_one_plain_message(tmp_path):
     folder = tmp_path / "[red]\x1b[2J"
     folder.mkdir()

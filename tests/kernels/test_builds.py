@@ -1,5 +1,6 @@
 """Our kernels, built for every architecture that they claim, and disassembled. No GPU is needed."""
 
+import itertools
 import re
 import subprocess
 from unittest import mock
@@ -7,7 +8,14 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from helpers import experts_block, projection, random_experts, random_routing, random_weight
+from helpers import (
+    TEST_ALL,
+    experts_block,
+    projection,
+    random_experts,
+    random_routing,
+    random_weight,
+)
 from offline import compiling_for
 
 from fp4pass.kernels import driver, hopper, nvrtc, stream
@@ -25,11 +33,12 @@ CASES = [(format, dtype) for format in FORMATS for dtype in (BF16, FP16)]
 
 
 def spread_over(archs):
-    """Every case on sm90, and one on each other architecture, in turn."""
+    """Every format on sm90, and one case on each other architecture, in turn."""
+    on_sm90 = CASES if TEST_ALL else zip(FORMATS, itertools.cycle((BF16, BF16, FP16)))
     params = []
     for i, arch in enumerate(archs):
         marks = [pytest.mark.quick] if arch.name == "sm110" else []  # which needs a recent Triton
-        for format, dtype in CASES if arch.name == "sm90" else [CASES[5 * i % len(CASES)]]:
+        for format, dtype in on_sm90 if arch.name == "sm90" else [CASES[5 * i % len(CASES)]]:
             dtype = dtype if arch.has("bf16") else FP16
             params.append(
                 pytest.param(arch, format, dtype, id=f"{arch.name}-{format}-{dtype}", marks=marks)

@@ -7,17 +7,20 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "file",
+    "tests",
     [
         "test_linear.py",
         "test_experts.py",
-        pytest.param("test_field_faults.py", marks=pytest.mark.quick),
+        "test_field_faults.py",
         "test_widen.py",
+        pytest.param(
+            "test_field_faults.py::test_gate_and_up_are_not_swapped", marks=pytest.mark.quick
+        ),
     ],
 )
-def test_the_kernel_tests_pass_in_tritons_interpreter(file):
+def test_the_kernel_tests_pass_in_tritons_interpreter(tests):
     """The interpreter must be chosen before Triton is imported, so it gets a process of its own."""
-    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name(file))]
+    command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name(tests))]
     command += ["-p", "interpreting"]
     command += ["-k", "not (padding_rows and nvfp4) and not gpt_oss_width"]  # a minute between them
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
