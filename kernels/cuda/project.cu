@@ -49,26 +49,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Ar
   Sums sums = {};
   accumulate<WARPS>(sums, cursor, warp);
 
-  // Padded by 4, a warp's stores land in different banks.
-  __shared__ float partial[WARPS][TOKENS][8 * GROUPS + 4];
-  UNROLL for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
-    const int token = i / 2 * 8 + 2 * t + i % 2;
-    UNROLL for (int group = 0; group < GROUPS; ++group) {
-      if (token < tokens) partial[warp][token][8 * group + g] = sums[i / 2][group][i % 2];
-    }
-  }
-  __syncthreads();
+  __shared__ Partials<TOKENS> partials;
+  share(partials, sums, warp, g, t, tokens);
 
   constexpr int TOKENS_AT_ONCE = THREADS / ROWS;
   if (threadIdx.x >= TOKENS_AT_ONCE * ROWS || first_row + row >= N) return;
   NO_UNROLL for (int token = threadIdx.x / ROWS; token < tokens; token += TOKENS_AT_ONCE) {
-    float values[MATRICES];
-    UNROLL for (int i = 0; i < MATRICES; ++i) {
-      float sum = 0;
-      UNROLL for (auto& from : partial) sum += from[token][(row / 8 * MATRICES + i) * 8 + row % 8];
-      values[i] = finish[i](sum);
-    }
-    const float value = GATED ? activate(values[MATRICES - 1], values[0]) : activate(values[0]);
+    const float value = output_of(partials, finish, token, row);
     args.out[(first_token + token) * N + first_row + row] = narrow<HALF>(value);
   }
 }
