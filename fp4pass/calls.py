@@ -12,8 +12,8 @@ from torch import Tensor
 
 from fp4pass.kernels import codec, reference
 from fp4pass.kernels.errors import Error
-from fp4pass.kernels.operands import Experts, Fused, Norm, Packing, Projection
-from fp4pass.lowering import fusion, layouts
+from fp4pass.kernels.operands import Experts, Fp8Input, Fused, Norm, Packing, Projection
+from fp4pass.lowering import folding, fusion, layouts
 from fp4pass.lowering import plan as plans
 from fp4pass.lowering.formats import format_named
 from fp4pass.lowering.problem import Problem
@@ -175,6 +175,40 @@ class FusedCall(NamedTuple):
             residual = layer.residual.reshape(-1, layer.widths[0]).expand(len(rows), -1)
             layer = layer._replace(residual=residual)
         return [out.view(*self.x.shape[:-1], -1) for out in fusion.run(backend, rows, layer, arch)]
+
+
+class Fp8Call(NamedTuple):
+    x: Fp8Input  # whose data is [..., K], and whose scale is [..., blocks] or []
+    weight: Projection
+
+    @staticmethod
+    def parse(operands: Sequence[Any]) -> "Fp8Call":
+        x, x_scale, data, scale, global_scale, bias, format, scheme, dtype = operands
+        weight = projection_of(format, (data, scale, global_scale, None, bias))
+        _check_device(x, (x_scale, data, scale, global_scale, bias))
+        if scheme not in codec.FP8_SCHEMES:
+            raise Error(f"{scheme!r} is not one of {', '.join(codec.FP8_SCHEMES)}")
+        blocks = weight.k // (codec.FP8_SCHEMES[scheme] or weight.k)
+        shape = () if scheme == "fp8_tensor" else (*x.shape[:-1], blocks)
+        fits = x.shape[-1:] == (weight.k,) and x_scale.shape == shape
+        if not fits or (x.dtype, x_scale.dtype) != (torch.float8_e4m3fn, torch.float32):
+            raise Error(
+                f"{scheme} inputs are E4M3 [..., {weight.k}] with float32 scales {list(shape)}, "
+                f"not {x.dtype} {list(x.shape)} with {x_scale.dtype} {list(x_scale.shape)}"
+            )
+        return Fp8Call(Fp8Input(x, x_scale, scheme, dtype), weight)
+
+    def empty(self) -> Tensor:
+        return self.x.data.new_empty((*self.x.data.shape[:-1], self.weight.n), dtype=self.x.dtype)
+
+    def run(self, backend: str, arch: Arch) -> Tensor:
+        data, scale, *_ = self.x
+        if data.numel() == 0:
+            return self.empty()
+        if scale.dim():
+            scale = scale.reshape(-1, scale.shape[-1])
+        rows = self.x._replace(data=data.reshape(-1, self.weight.k), scale=scale)
+        return folding.run(backend, rows, self.weight, arch).view(*data.shape[:-1], -1)
 
 
 Call = LinearCall | ExpertsCall

@@ -3,6 +3,7 @@
     fp4pass::linear(*operands, input_scheme, preferences)      canonical: says what to compute
     fp4pass::lowered_linear(*operands, target, plan)           emitted: says which kernels do it
     fp4pass::fused_linear(*operands, target, backend)          emitted for several, by fusion
+    fp4pass::fp8_linear(*operands, target, backend)            emitted where the graph quantizes
 
 and the first two for `experts`. A canonical op makes the choice when it is called, so eager mode
 gets the same kernels as a compiled graph. Exported programs store these schemas: they may gain
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4pass.calls import Call, ExpertsCall, FusedCall, LinearCall
+from fp4pass.calls import Call, ExpertsCall, Fp8Call, FusedCall, LinearCall
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering import plan as plans
 from fp4pass.lowering.choice import Choice
@@ -167,3 +168,19 @@ FUSED_LINEAR = _define(
     lambda *args: FusedCall.parse(args[:-2]).empty(),
 )
 torch.library.register_autograd(FUSED_LINEAR, _refuse_backward, lib=_library)
+
+
+def _run_fp8(*args: Any) -> Tensor:
+    *operands, target, backend = args
+    call = Fp8Call.parse(operands)
+    return call.run(backend, _arch_as_lowered(call.x.data.device, target))
+
+
+FP8_LINEAR = _define(
+    "fp8_linear",
+    "(Tensor x, Tensor x_scale, Tensor data, Tensor scale, Tensor? global_scale, Tensor? bias, "
+    "str format, str scheme, ScalarType dtype, str target, str backend) -> Tensor",
+    _run_fp8,
+    lambda *args: Fp8Call.parse(args[:-2]).empty(),
+)
+torch.library.register_autograd(FP8_LINEAR, _refuse_backward, lib=_library)

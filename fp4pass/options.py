@@ -17,7 +17,7 @@ from fp4pass.lowering.choice import ACTIVATION_MODES, Choice
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import Arch, Target, arch_named, arch_of
 
-FUSIONS = ("shared_input", "activation", "residual", "norm", "kv_heads")
+FUSIONS = ("shared_input", "activation", "residual", "norm", "quantization", "kv_heads")
 
 
 @dataclass(frozen=True)

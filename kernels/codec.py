@@ -10,6 +10,8 @@ E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E4M3_MIN = 2.0**-9  # the smallest subnormal
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# The schemes with E4M3 elements and float32 scales, and the columns to a scale: None for all.
+FP8_SCHEMES = {"fp8_tensor": None, "fp8_token": None, "fp8_group": 128, "fp8_group_ue8m0": 128}
 _TINY = 1e-30  # stands in for the largest magnitude of a block of zeros
 # MX schemes that scale a block's maximum into [least, 2 * least) and let the top of that saturate.
 # `mxfp4` is compressed-tensors' rule; the other two are the MX specification's.
@@ -118,8 +120,20 @@ def quantize(values: Tensor, format: Format, global_scale: Tensor | None = None)
     return Projection(format, encode(values / step), scale, global_scale)
 
 
-def _round_fp8(x: Tensor, scale: Tensor) -> Tensor:
-    return encode_e4m3(x / scale).float() * scale
+def quantize_fp8(groups: Tensor, scheme: str, static: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Float32 `groups`, whose last axis shares a scale, as E4M3 and those scales.
+
+    The pass traces this into graphs of any shape, so it must not depend on sizes.
+    """
+    if scheme == "fp8_tensor":
+        assert static is not None
+        scale = static
+    else:
+        scale = groups.abs().amax(-1, keepdim=True).clamp(min=_TINY) / E4M3_MAX
+    if scheme == "fp8_group_ue8m0":
+        # The byte is moved to the exponent field, as Inductor cannot fuse a cast from E8M0.
+        scale = (ceil_e8m0(scale).int() << 23).view(torch.float32)
+    return encode_e4m3(groups / scale), scale
 
 
 def dynamic_scale(x: Tensor, scheme: str) -> Tensor:
@@ -147,16 +161,14 @@ def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
         scale = decode_scale(exponent.clamp(max=254).to(torch.uint8))[..., None]
         blocks = x.unflatten(1, (-1, 32))
         if scheme == "mxfp8_floor":
-            return _round_fp8(blocks, scale).flatten(1)
+            return (encode_e4m3(blocks / scale).float() * scale).flatten(1)
         return (round_e2m1(blocks / scale) * scale).flatten(1)
+    static = None
     if scheme == "fp8_tensor":
-        if input_scale is None:
-            input_scale = dynamic_scale(x, scheme)
-        return _round_fp8(x, input_scale.reshape(-1, 1))
+        static = dynamic_scale(x, scheme) if input_scale is None else input_scale
+        static = static.reshape(-1, 1, 1)
     k = x.shape[1]
-    width = {"fp8_token": k, "fp8_group": 128, "fp8_group_ue8m0": 128}[scheme]
+    width = FP8_SCHEMES[scheme] or k
     groups = F.pad(x, (0, -k % width)).unflatten(1, (-1, width))
-    scale = groups.abs().amax(-1, keepdim=True).clamp(min=_TINY) / E4M3_MAX
-    if scheme == "fp8_group_ue8m0":
-        scale = decode_scale(ceil_e8m0(scale))
-    return _round_fp8(groups, scale).flatten(1)[:, :k]
+    data, scale = quantize_fp8(groups, scheme, static)
+    return (data.float() * scale).flatten(1)[:, :k]

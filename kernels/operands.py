@@ -154,6 +154,15 @@ class Fused(NamedTuple):
         return [weight.n for weight in self.projections[: 1 if self.activation else None]]
 
 
+class Fp8Input(NamedTuple):
+    """Activations that are quantized already. Either tensor may have any strides."""
+
+    data: Tensor  # E4M3 [M, K]
+    scale: Tensor  # float32 [M, blocks], or [] for all
+    scheme: str
+    dtype: torch.dtype  # what they were, and what a product is to be
+
+
 class Groups(NamedTuple):
     """Rows sorted by expert: tile i is rows i * height and on, all of one expert."""
 

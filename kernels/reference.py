@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4pass.kernels.codec import dequantize, round_input
-from fp4pass.kernels.operands import Experts, Fused, Projection
+from fp4pass.kernels.operands import Experts, Fp8Input, Fused, Projection
 
 OSS_ALPHA = 1.702
 OSS_LIMIT = 7.0
@@ -41,10 +41,20 @@ def activate(activation: str, gate: Tensor | None, up: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Projection, scheme: str = "16bit") -> Tensor:
     """[M, K] to [M, N], with the input first rounded as `scheme` says."""
+    return _product(round_input(x.float(), scheme, weight.input_scale), weight).to(x.dtype)
+
+
+def fp8_linear(x: Fp8Input, weight: Projection) -> Tensor:
+    """The same for an input that is quantized already, in whole blocks."""
+    scale = torch.atleast_2d(x.scale)
+    blocks = x.data.float().unflatten(1, (scale.shape[1], -1))
+    return _product((blocks * scale[..., None]).flatten(1), weight).to(x.dtype)
+
+
+def _product(x: Tensor, weight: Projection) -> Tensor:
     bias = None if weight.bias is None else weight.bias.float()
     with torch.autocast(x.device.type, enabled=False):
-        rounded = round_input(x.float(), scheme, weight.input_scale)
-        return F.linear(rounded, dequantize(weight), bias).to(x.dtype)
+        return F.linear(x, dequantize(weight), bias)
 
 
 def fused(x: Tensor, layer: Fused) -> list[Tensor]:

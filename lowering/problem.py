@@ -128,6 +128,7 @@ _EXECUTED = {
     **dict.fromkeys(("direct", "deepgemm", "cublas", "marlin", "triton"), ("sm90",)),
     "reference": ("cpu", "sm90"),
     "fused reference": ("cpu",),
+    "folded reference": ("cpu",),
 }
 
 

@@ -1,9 +1,10 @@
 """Fusion: fewer launches in a decode step, once each linear has its kernel.
 
-    norms       the RMSNorm in front of a linear
-    epilogues   the activation and the addition after it
-    launches    linears, and those neighbours, as one op
-    attention   key and value heads that are copied for each query head
+    norms          the RMSNorm in front of a linear
+    epilogues      the activation and the addition after it
+    launches       linears, and those neighbours, as one op
+    quantization   a linear's FP8 input, made by the kernel that computes it
+    attention      key and value heads that are copied for each query head
 
 A fusion computes the same formula, without rounding between its steps.
 """
@@ -12,7 +13,8 @@ from collections.abc import Collection
 
 from torch import fx
 
-from fp4pass.fusion import attention, launches
+from fp4pass import ops
+from fp4pass.fusion import attention, launches, quantization
 from fp4pass.fusion.launches import Lowered
 from fp4pass.recognise import Inputs
 from fp4pass.recognise.flow import Flow
@@ -25,7 +27,17 @@ def fuse(
     module: fx.GraphModule, inputs: Inputs, linears: list[Lowered], fusions: Collection[str]
 ) -> tuple[list[Fusion], list[str]]:
     """Rewrite one graph in place. Returns what was fused, and why linears were not."""
-    done, refusals = launches.fuse(module.graph, Flow(module, inputs), linears, fusions)
+    flow = Flow(module, inputs)
+    done: list[Fusion] = []
+    refusals: list[str] = []
+    # It goes first, since after `launches` the traced values no longer show every alias.
+    if "quantization" in fusions:
+        done, refusals = quantization.fuse(flow, linears)
+    if done:
+        flow = Flow(module, inputs)
+        linears = [linear for linear in linears if linear.node.target != ops.FP8_LINEAR]
+    launched, reasons = launches.fuse(module.graph, flow, linears, fusions)
+    done += launched
     if "kv_heads" in fusions:
         done += attention.fuse(module.graph, Flow(module, inputs))
-    return done, refusals
+    return done, refusals + reasons

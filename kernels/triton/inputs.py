@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from fp4pass.kernels import codec
 from fp4pass.kernels.arguments import with_aligned_rows
-from fp4pass.kernels.operands import Groups, Projection
+from fp4pass.kernels.operands import Fp8Input, Groups, Projection
 from fp4pass.kernels.triton.grouped import owner_of
 from fp4pass.kernels.triton.weights import decode_e8m0
 
@@ -153,3 +153,25 @@ def quantize(
             num_warps=min(16, max(1, step // 512)),
         )
     return Quantized(data, scale, static if scheme == "nvfp4" else None)
+
+
+def arranged(x: Fp8Input, order: Literal["rows", "columns"] = "rows", unit: int = 1) -> Quantized:
+    """`x` as `quantize` lays it out, copying only a tensor that is not so already.
+
+    Rows are added up to a multiple of `unit`. They are not set, and their products mean nothing.
+    """
+    (m, k), blocks = x.data.shape, x.scale.shape[1] if x.scale.dim() else 1
+    rows, height = triton.cdiv(m, unit) * unit, triton.cdiv(m, 4) * 4
+    data = _laid_out(x.data, (rows, k), (k, 1), rows * k)
+    strides = (blocks, 1) if order == "rows" else (1, height)
+    scale = _laid_out(x.scale.expand(m, blocks), (rows, blocks), strides, height * blocks)
+    return Quantized(data, scale, None)
+
+
+def _laid_out(given: Tensor, shape: tuple[int, int], strides: tuple[int, int], room: int) -> Tensor:
+    """A copy has `room` elements, since a kernel may read a last column up to its padding."""
+    if (given.shape, given.stride()) == (shape, strides) and given.data_ptr() % 16 == 0:
+        return given
+    copy = given.new_empty(room).as_strided(shape, strides)
+    copy[: len(given)] = given
+    return copy

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from fp4pass.kernels.arguments import scaling
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.operands import Experts, Groups, Projection
+from fp4pass.kernels.operands import Experts, Fp8Input, Groups, Projection
 from fp4pass.kernels.triton import epilogue, grouped, inputs
 from fp4pass.kernels.triton.grouped import locate
 from fp4pass.kernels.triton.weights import (
@@ -164,6 +164,12 @@ def _multiply(
 def linear(x: Tensor, weight: Projection, scheme: str, chip: Chip) -> Tensor:
     with torch.cuda.device_of(x):
         return _launch(x, [weight], "none", None, scheme, chip)
+
+
+def fp8_linear(x: Fp8Input, weight: Projection, chip: Chip) -> Tensor:
+    x_block = inputs.BLOCKS.get(x.scheme, 0)
+    with torch.cuda.device_of(x.data):
+        return _multiply(inputs.arranged(x), x.dtype, None, x_block, chip, [weight], "none")
 
 
 def experts(

@@ -9,7 +9,16 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from fp4pass.kernels.arguments import with_aligned_rows
-from fp4pass.kernels.operands import FP8_CHANNEL, MXFP4, NVFP4, Experts, Groups, Projection
+from fp4pass.kernels.codec import FP8_SCHEMES
+from fp4pass.kernels.operands import (
+    FP8_CHANNEL,
+    MXFP4,
+    NVFP4,
+    Experts,
+    Fp8Input,
+    Groups,
+    Projection,
+)
 from fp4pass.lowering.problem import (
     Offer,
     Problem,
@@ -88,14 +97,33 @@ def _row_scales(weight: Projection) -> Tensor:
     return scale.expand(*experts, weight.n).contiguous()
 
 
-def _fp8_rows(x: Tensor, weight: Projection, scheme: str) -> Tensor:
+def _has_one_scale(weight: Projection) -> bool:
+    return weight.scale.dim() == 0 and weight.global_scale is None
+
+
+def _quantize_fp8(x: Tensor, weight: Projection, scheme: str) -> Fp8Input:
+    """In the form that the product takes without a copy, which for block scales has more rows."""
     from fp4pass.kernels.triton import inputs
 
-    static = inputs.static_scale(x, scheme, [weight])
-    data, scale, _ = inputs.quantize(x, scheme, static)
-    if static is not None and weight.scale.dim() == 0 and weight.global_scale is None:
-        recipe, scale, weight_scale = ScalingType.TensorWise, static, weight.scale
+    if FP8_SCHEMES[scheme]:
+        rows = F.pad(x, (0, 0, 0, -len(x) % 4)) if len(x) % 4 else x
+        data, scale, _ = inputs.quantize(rows, scheme, None, order="columns")
     else:
+        static = inputs.static_scale(x, scheme, [weight])
+        data, scale, _ = inputs.quantize(x, scheme, static)
+        if static is not None and _has_one_scale(weight):
+            scale = static
+    return Fp8Input(data, scale, scheme, x.dtype)
+
+
+def _fp8_rows(x: Fp8Input, weight: Projection) -> Tensor:
+    from fp4pass.kernels.triton import inputs
+
+    if x.scale.dim() == 0 and _has_one_scale(weight):
+        data, scale = with_aligned_rows(x.data.contiguous(), 16), x.scale
+        recipe, weight_scale = ScalingType.TensorWise, weight.scale
+    else:
+        data, scale, _ = inputs.arranged(x)
         recipe, weight_scale = ScalingType.RowWise, with_aligned_rows(_row_scales(weight)[None], 16)
     bias = None if weight.bias is None else weight.bias.to(x.dtype).contiguous()
     return F.scaled_mm(
@@ -103,16 +131,15 @@ def _fp8_rows(x: Tensor, weight: Projection, scheme: str) -> Tensor:
     )
 
 
-def _fp8_blocks(x: Tensor, weight: Projection, scheme: str) -> Tensor:
+def _fp8_blocks(x: Fp8Input, weight: Projection) -> Tensor:
     """cuBLASLt wants the tokens, and the weight's blocks along K, in multiples of 4."""
     from fp4pass.kernels.triton import inputs
 
-    rows = F.pad(x, (0, 0, 0, -len(x) % 4)) if len(x) % 4 else x
-    data, scale, _ = inputs.quantize(rows, scheme, None, order="columns")
+    data, scale, _ = inputs.arranged(x, "columns", unit=4)
     blocks = weight.scale.shape[1]
     weight_scale = F.pad(weight.scale, (0, -blocks % 4)) if blocks % 4 else weight.scale
     scales = scale, ScalingType.BlockWise1x128, weight_scale.T, ScalingType.BlockWise128x128
-    return F.scaled_mm(data, weight.data.T, *scales, output_dtype=x.dtype)[: len(x)]
+    return F.scaled_mm(data, weight.data.T, *scales, output_dtype=x.dtype)[: len(x.data)]
 
 
 def _block_scaled(x: Tensor, weight: Projection, scheme: str) -> Tensor:
@@ -133,15 +160,28 @@ def _block_scaled(x: Tensor, weight: Projection, scheme: str) -> Tensor:
     return F.scaled_mm(a, b, ours, recipe, theirs, recipe, swizzle, swizzle, output_dtype=x.dtype)
 
 
-def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
+def _with_dense_rows(weight: Projection) -> Projection:
+    return weight._replace(data=with_aligned_rows(weight.data.contiguous(), 16))
+
+
+def _add_bias(product: Tensor, weight: Projection) -> Tensor:
     from fp4pass.kernels.triton.epilogue import finish
 
-    weight = _for_scheme(weight, scheme)
-    weight = weight._replace(data=with_aligned_rows(weight.data.contiguous(), 16))
+    return finish([product], [weight._replace(global_scale=None)])
+
+
+def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
+    if scheme in FP8_SCHEMES:
+        return fp8_linear(_quantize_fp8(x, weight, scheme), weight, arch)[: len(x)]
+    weight = _with_dense_rows(weight)
+    return _add_bias(_block_scaled(x, weight, scheme), weight)
+
+
+def fp8_linear(x: Fp8Input, weight: Projection, arch: Arch) -> Tensor:
+    weight = _with_dense_rows(_for_scheme(weight, x.scheme))
     if weight.format.block_k is None:
-        return _fp8_rows(x, weight, scheme)
-    multiply = _fp8_blocks if weight.format.scale_dtype == torch.float32 else _block_scaled
-    return finish([multiply(x, weight, scheme)], [weight._replace(global_scale=None)])
+        return _fp8_rows(x, weight)
+    return _add_bias(_fp8_blocks(x, weight), weight)
 
 
 def experts(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4pass.kernels.operands import FP8_BLOCK, Experts, Groups, Projection
+from fp4pass.kernels.operands import FP8_BLOCK, Experts, Fp8Input, Groups, Projection
 from fp4pass.lowering import providers
 from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_widths
 from fp4pass.lowering.targets import Arch, Target
@@ -35,18 +35,20 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     return [Offer(scheme, evidence("deepgemm", arch), min_tokens)]
 
 
-def _matmul(
-    x: Tensor,
-    matrices: Sequence[Projection],
-    activation: str,
-    groups: Groups | None,
-    scheme: str,
-    arch: Arch,
+def _quantize(x: Tensor, scheme: str, groups: Groups | None) -> Fp8Input:
+    from fp4pass.kernels.triton import inputs
+
+    data, scale, _ = inputs.quantize(x, scheme, None, groups, order="columns")
+    return Fp8Input(data, scale, scheme, x.dtype)
+
+
+def _multiply(
+    x: Fp8Input, matrices: Sequence[Projection], activation: str, groups: Groups | None, arch: Arch
 ) -> Tensor:
     from fp4pass.kernels.triton import epilogue, inputs
 
     library = providers.library("deepgemm")
-    data, scale, _ = inputs.quantize(x, scheme, None, groups, order="columns")
+    data, scale, _ = inputs.arranged(x, "columns")
     owners = None
     if groups is not None:
         experts, counts = groups.tiles.T
@@ -54,9 +56,9 @@ def _matmul(
         if arch.name != "sm90":  # it packs the scales of unused rows too, and checks each
             scale.view(torch.int32).bitwise_and_(0x7F800000)
     products = []
-    with torch.cuda.device_of(x):
+    with torch.cuda.device_of(data):
         for weight in matrices:
-            products.append(x.new_empty((len(x), weight.n)))
+            products.append(data.new_empty((len(data), weight.n), dtype=x.dtype))
             operands = (data, scale), (weight.data.contiguous(), weight.scale.contiguous())
             keep_float32 = {"disable_ue8m0_cast": arch.name == "sm90"}
             if owners is None:
@@ -68,7 +70,11 @@ def _matmul(
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
-    return _matmul(x, [weight], "none", None, scheme, arch)
+    return fp8_linear(_quantize(x, scheme, None), weight, arch)
+
+
+def fp8_linear(x: Fp8Input, weight: Projection, arch: Arch) -> Tensor:
+    return _multiply(x, [weight], "none", None, arch)
 
 
 def experts(
@@ -79,7 +85,7 @@ def experts(
     def matmul(
         x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups
     ) -> Tensor:
-        return _matmul(x, matrices, activation, groups, scheme, arch)
+        return _multiply(_quantize(x, scheme, groups), matrices, activation, groups, arch)
 
     providers.library("deepgemm").set_mk_alignment_for_contiguous_layout(128)
     return grouped.experts(matmul, 128, hidden, ids, weights, block)

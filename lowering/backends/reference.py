@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fp4pass.kernels import reference
 from fp4pass.kernels.errors import Error
-from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.kernels.operands import Experts, Fp8Input, Projection
 from fp4pass.lowering import emulation
 from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence
 from fp4pass.lowering.targets import Arch, Target
@@ -19,6 +19,10 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     return reference.linear(x, weight, emulation.scheme_of(scheme))
+
+
+def fp8_linear(x: Fp8Input, weight: Projection, arch: Arch) -> Tensor:
+    return reference.fp8_linear(x, weight)
 
 
 def experts(

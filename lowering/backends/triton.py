@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.kernels.codec import FP8_SCHEMES
+from fp4pass.kernels.operands import Experts, Fp8Input, Projection
 from fp4pass.lowering import emulation
 from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_dtype
 from fp4pass.lowering.targets import Arch, Target
@@ -11,7 +12,6 @@ from fp4pass.lowering.targets import Arch, Target
 # Where a product compiles to the tensor cores for its types: from Triton 3.6 on, and also from 3.8
 # on. Elsewhere it fails, or quietly multiplies in 16 bits.
 _FP8 = ("sm89 sm90 sm100 sm103 sm107 sm120", "sm110 sm121")
-_FP8_SCHEMES = ("fp8_tensor", "fp8_token", "fp8_group", "fp8_group_ue8m0")
 _BLOCK_SCALED = {  # by format and input scheme
     ("nvfp4", "nvfp4"): ("sm100 sm103 sm120", "sm110 sm121"),
     ("mxfp4", "mxfp4"): ("sm100 sm103 sm120", "sm110 sm121"),
@@ -37,7 +37,7 @@ def _has_tensor_cores(problem: Problem, scheme: str, target: Target) -> bool:
     if problem.op == "experts" and problem.scales_by_batch(scheme):
         return False
     always, recent = _BLOCK_SCALED.get((problem.format.name, scheme), ("", ""))
-    if problem.format.scale_dtype == torch.float32 and scheme in _FP8_SCHEMES:
+    if problem.format.scale_dtype == torch.float32 and scheme in FP8_SCHEMES:
         always, recent = _FP8
     is_recent = (target.toolchain.triton or (0, 0)) >= (3, 8)
     return target.arch.name in f"{always} {recent if is_recent else ''}".split()
@@ -49,6 +49,12 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     if not emulation.is_weight_only(scheme):
         return scaled.linear(x, weight, scheme, arch)
     return weight_only.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
+
+
+def fp8_linear(x: Fp8Input, weight: Projection, arch: Arch) -> Tensor:
+    from fp4pass.kernels.triton import scaled
+
+    return scaled.fp8_linear(x, weight, arch)
 
 
 def experts(
