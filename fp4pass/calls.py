@@ -178,8 +178,11 @@ class FusedCall(NamedTuple):
 
 
 class Fp8Call(NamedTuple):
-    x: Fp8Input  # whose data is [..., K], and whose scale is [..., blocks] or []
+    """The data is [..., K] with scales [..., 1] or [], or [..., G, 128] with scales [..., G]."""
+
+    x: Fp8Input
     weight: Projection
+    tokens: tuple[int, ...]  # the leading sizes
 
     @staticmethod
     def parse(operands: Sequence[Any]) -> "Fp8Call":
@@ -188,18 +191,20 @@ class Fp8Call(NamedTuple):
         _check_device(x, (x_scale, data, scale, global_scale, bias))
         if scheme not in codec.FP8_SCHEMES:
             raise Error(f"{scheme!r} is not one of {', '.join(codec.FP8_SCHEMES)}")
-        blocks = weight.k // (codec.FP8_SCHEMES[scheme] or weight.k)
-        shape = () if scheme == "fp8_tensor" else (*x.shape[:-1], blocks)
-        fits = x.shape[-1:] == (weight.k,) and x_scale.shape == shape
+        width = codec.FP8_SCHEMES[scheme]
+        row = (weight.k // width, width) if width else (weight.k,)
+        tokens = tuple(x.shape[: -len(row)])
+        scales = () if scheme == "fp8_tensor" else (*tokens, row[0] if width else 1)
+        fits = x.shape[-len(row) :] == row and x_scale.shape == scales
         if not fits or (x.dtype, x_scale.dtype) != (torch.float8_e4m3fn, torch.float32):
             raise Error(
-                f"{scheme} inputs are E4M3 [..., {weight.k}] with float32 scales {list(shape)}, "
+                f"{scheme} takes E4M3 {[*tokens, *row]} with float32 scales {list(scales)}, "
                 f"not {x.dtype} {list(x.shape)} with {x_scale.dtype} {list(x_scale.shape)}"
             )
-        return Fp8Call(Fp8Input(x, x_scale, scheme, dtype), weight)
+        return Fp8Call(Fp8Input(x, x_scale, scheme, dtype), weight, tokens)
 
     def empty(self) -> Tensor:
-        return self.x.data.new_empty((*self.x.data.shape[:-1], self.weight.n), dtype=self.x.dtype)
+        return self.x.data.new_empty((*self.tokens, self.weight.n), dtype=self.x.dtype)
 
     def run(self, backend: str, arch: Arch) -> Tensor:
         data, scale, *_ = self.x
@@ -208,7 +213,7 @@ class Fp8Call(NamedTuple):
         if scale.dim():
             scale = scale.reshape(-1, scale.shape[-1])
         rows = self.x._replace(data=data.reshape(-1, self.weight.k), scale=scale)
-        return folding.run(backend, rows, self.weight, arch).view(*data.shape[:-1], -1)
+        return folding.run(backend, rows, self.weight, arch).view(*self.tokens, -1)
 
 
 Call = LinearCall | ExpertsCall

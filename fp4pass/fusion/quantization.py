@@ -107,7 +107,10 @@ def _apply(group: list[Lowered]) -> list[Fusion]:
 
 
 def _quantize(build: Builder, source: _Input) -> tuple[Node, Node]:
-    """E4M3 [..., K], and scales [..., blocks] or []."""
+    """The data and the scales, shaped as `Fp8Call` says.
+
+    Groups are not flattened again, since Inductor may give such a view a kernel of its own.
+    """
     x = build.contiguous(build.cast(source.x, torch.float32))
     static = source.static and build.reshape(source.static)
     width = codec.FP8_SCHEMES[source.scheme]
@@ -115,7 +118,7 @@ def _quantize(build: Builder, source: _Input) -> tuple[Node, Node]:
         return _inline(build, _definition(source.scheme), x, static)
     groups = build(aten.unflatten.int, x, -1, [nodes.shape_of(x)[-1] // width, width])
     data, scale = _inline(build, _definition(source.scheme), groups, static)
-    return build(aten.flatten.using_ints, data, -2), build(aten.squeeze.dim, scale, -1)
+    return data, build(aten.squeeze.dim, scale, -1)
 
 
 def _by_columns(build: Builder, scale: Node) -> Node:

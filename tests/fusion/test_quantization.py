@@ -63,7 +63,9 @@ def exported(model, x, **options):
 
 def test_golden_token_scales():
     found = exported(pair("fp8_token"), torch.randn(32, K).to(BF16), **SM90)
-    assert_expected_inline(found.text, """\
+    assert_expected_inline(
+        found.text,
+        """\
 %0 = to(x, float32)
 %1 = abs(%0)
 %2 = amax(%1, [-1], True)
@@ -73,13 +75,16 @@ def test_golden_token_scales():
 %6 = clamp(%5, -448.0, 448.0)
 %7 = _to_copy(%6)
 %8 = fp8_linear(%7, %4, a_weight, a_weight_scale, None, None, fp8_channel, fp8_token, bfloat16, sm90, cublas)
-%9 = fp8_linear(%7, %4, b_weight, b_weight_scale, None, b_bias, fp8_channel, fp8_token, bfloat16, sm90, cublas)""")
+%9 = fp8_linear(%7, %4, b_weight, b_weight_scale, None, b_bias, fp8_channel, fp8_token, bfloat16, sm90, cublas)""",
+    )
     assert "\nFused\na, b  quantization (" in str(found.reports[0])
 
 
 def test_golden_static_scales():
     found = exported(pair("fp8_tensor"), torch.randn(32, K).to(BF16), **SM90)
-    assert_expected_inline(found.text, """\
+    assert_expected_inline(
+        found.text,
+        """\
 %0 = to(x, float32)
 %1 = div(%0, a_input_scale)
 %2 = clamp(%1, -448.0, 448.0)
@@ -89,12 +94,15 @@ def test_golden_static_scales():
 %6 = div(%5, b_input_scale)
 %7 = clamp(%6, -448.0, 448.0)
 %8 = _to_copy(%7)
-%9 = fp8_linear(%8, b_input_scale, b_weight, b_weight_scale, None, b_bias, fp8_tensor, fp8_tensor, bfloat16, sm90, cublas)""")
+%9 = fp8_linear(%8, b_input_scale, b_weight, b_weight_scale, None, b_bias, fp8_tensor, fp8_tensor, bfloat16, sm90, cublas)""",
+    )
 
 
 def test_golden_group_scales():
     found = exported(pair("fp8_group_ue8m0"), torch.randn(2, 16, K).to(BF16), **SM90)
-    assert_expected_inline(found.text, """\
+    assert_expected_inline(
+        found.text,
+        """\
 %0 = to(x, float32)
 %1 = unflatten(%0, -1, [2, 128])
 %2 = abs(%1)
@@ -114,13 +122,13 @@ def test_golden_group_scales():
 %16 = div(%1, %15)
 %17 = clamp(%16, -448.0, 448.0)
 %18 = _to_copy(%17)
-%19 = flatten(%18, -2)
-%20 = squeeze(%15, -1)
-%21 = permute(%20, [2, 0, 1])
-%22 = contiguous(%21)
-%23 = permute(%22, [1, 2, 0])
-%24 = fp8_linear(%19, %23, a_weight, a_weight_scale, None, None, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
-%25 = fp8_linear(%19, %23, b_weight, b_weight_scale, None, b_bias, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)""")
+%19 = squeeze(%15, -1)
+%20 = permute(%19, [2, 0, 1])
+%21 = contiguous(%20)
+%22 = permute(%21, [1, 2, 0])
+%23 = fp8_linear(%18, %22, a_weight, a_weight_scale, None, None, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
+%24 = fp8_linear(%18, %22, b_weight, b_weight_scale, None, b_bias, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)""",
+    )
 
 
 @both_tracers
@@ -257,7 +265,14 @@ def test_a_program_is_saved_and_loaded_and_refuses_gradients(tmp_path):
 
 def test_the_op_checks_its_scales():
     weight = random_weight("fp8_block", 128, K)
-    operands = X.to(E4M3), torch.ones(2, 3, 1), weight.data, weight.scale, None, None
+    operands = (
+        X.view(2, 3, 2, 128).to(E4M3),
+        torch.ones(2, 3, 1),
+        weight.data,
+        weight.scale,
+        None,
+        None,
+    )
     with pytest.raises(fp4pass.Error, match=r"with float32 scales \[2, 3, 2\]"):
         ops.FP8_LINEAR(*operands, "fp8_block", "fp8_group", BF16, "cpu", "reference")
 
@@ -315,7 +330,7 @@ def without_ties(tokens, k, dtype):
 
     Inductor's division may be off in the last bits, which at a tie moves a code by a whole step.
     Each largest magnitude and the static scale is the prime 251 times a power of two, so that no
-    quotient comes near a tie.
+    quotient comes near a tie. A division by a power of two is exact anyway.
     """
     groups = (torch.randn(2, tokens, k // 128, 128) * 64).round().clamp(-251, 251)
     groups[..., 0] = 251
