@@ -20,6 +20,7 @@ using uint4 = u32 __attribute__((vector_size(16)));
 #define UNROLL
 #define NO_UNROLL
 #define __expf __builtin_expf
+#define __popc __builtin_popcount
 #define erff __builtin_erff
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -38,11 +39,15 @@ inline float __shfl_xor_sync(u32, float value, int mask) {
   return __uint_as_float(exchange({__float_as_uint(value)})[threadIdx.x % 32 ^ mask][0]);
 }
 
-inline bool __any_sync(u32, bool vote) {
+inline u32 __ballot_sync(u32, bool vote) {
   const Post* all = exchange({vote});
-  for (int lane = 0; lane < 32; ++lane) vote |= all[lane][0];
-  return vote;
+  u32 votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= all[lane][0] << lane;
+  return votes;
 }
+
+inline bool __any_sync(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
+inline void __syncwarp() { exchange({}); }
 
 inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
