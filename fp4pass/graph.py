@@ -38,7 +38,7 @@ def lower(module: fx.GraphModule, options: Options, inputs: Inputs | None = None
             targets.append(arch.name)
         if options.fusions:
             linears = [layer for layer in lowered if layer.problem.op == "linear"]
-            done, refusals = fuse(graph_module, inputs, linears, options.fusions)
+            done, refusals = fuse(graph_module, inputs, linears, options)
             fused += done
             unfused += refusals
         graph_module.recompile()

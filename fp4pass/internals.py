@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+ADD_TO_EACH = torch.ops.aten._foreach_add_.Scalar
+
 
 def inductor_modes() -> dict[str, dict[str, Any]]:
     """The settings that each of `torch.compile`'s modes stands for."""

@@ -4,6 +4,7 @@
     fp4pass::lowered_linear(*operands, target, plan)           emitted: says which kernels do it
     fp4pass::fused_linear(*operands, target, backend)          emitted for several, by fusion
     fp4pass::fp8_linear(*operands, target, backend)            emitted where the graph quantizes
+    fp4pass::attention(*operands, target)                      emitted for one new position
 
 and the first two for `experts`. A canonical op makes the choice when it is called, so eager mode
 gets the same kernels as a compiled graph. Exported programs store these schemas: they may gain
@@ -156,7 +157,7 @@ def _run_fused(*args: Any) -> list[Tensor]:
 
 
 def _refuse_backward(ctx: Any, grads: Sequence[Tensor]) -> None:
-    raise Error("fused linears have no gradient; rewrite the program with gradients enabled")
+    raise Error("fused ops have no gradient; rewrite the program with gradients enabled")
 
 
 FUSED_LINEAR = _define(
@@ -184,3 +185,20 @@ FP8_LINEAR = _define(
     lambda *args: Fp8Call.parse(args[:-2]).empty(),
 )
 torch.library.register_autograd(FP8_LINEAR, _refuse_backward, lib=_library)
+
+
+def _run_attention(*args: Any) -> Tensor:
+    from fp4pass.kernels.triton.attention import attend
+
+    *operands, target = args
+    _arch_as_lowered(operands[0].device, target)
+    return attend(*operands)
+
+
+ATTENTION = _define(
+    "attention",
+    "(Tensor query, Tensor keys, Tensor values, Tensor? mask, float scale, str target) -> Tensor",
+    _run_attention,
+    lambda query, *args: query.new_empty(query.shape),
+)
+torch.library.register_autograd(ATTENTION, _refuse_backward, lib=_library)

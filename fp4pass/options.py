@@ -17,7 +17,10 @@ from fp4pass.lowering.choice import ACTIVATION_MODES, Choice
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import Arch, Target, arch_named, arch_of
 
-FUSIONS = ("shared_input", "activation", "residual", "norm", "quantization", "kv_heads")
+FUSIONS = (
+    *("shared_input", "activation", "residual", "norm", "quantization"),  # around linears
+    *("attention", "kv_heads", "counters"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
-"""Which linears can be part of a fused launch, and what runs it."""
+"""Which linears and which attention can be fused launches, and what runs them."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from fp4pass.kernels import reference, stream
@@ -10,7 +11,7 @@ from fp4pass.kernels.operands import Fused
 from fp4pass.lowering import layouts, problem
 from fp4pass.lowering.choice import Choice
 from fp4pass.lowering.problem import Evidence, Problem, Refusal
-from fp4pass.lowering.targets import Arch
+from fp4pass.lowering.targets import Arch, Target
 
 MOST_LINEARS = 8  # in one launch, whose arguments must fit 4 KiB
 takes_norm = stream.takes_norm
@@ -45,3 +46,15 @@ def run(backend: str, x: Tensor, layer: Fused, arch: Arch) -> list[Tensor]:
     if backend not in KERNELS:
         raise Error(f"{backend} has no fused kernel; was this graph made by a newer fp4pass?")
     return KERNELS[backend](x, layer, arch)
+
+
+def takes_attention(dtype: torch.dtype, group: float, width: int, target: Target) -> bool:
+    """`group` is the query heads for each key head. Turing lacks Triton's matrix instruction."""
+    refusal = problem.refuse_dtype(dtype, target.arch) or target.toolchain.refuse_triton(
+        target.arch
+    )
+    return not refusal and target.arch.has("bf16") and group in range(1, 33) and width <= 256
+
+
+def attention_evidence(arch: Arch) -> Evidence:
+    return problem.evidence("attention", arch, compiled=True)

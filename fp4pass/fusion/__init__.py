@@ -4,18 +4,18 @@
     epilogues      the activation and the addition after it
     launches       linears, and those neighbours, as one op
     quantization   a linear's FP8 input, made by the kernel that computes it
-    attention      key and value heads that are copied for each query head
+    attention      attention for one position, without copies of the key and value heads
+    counters       the cache's count of tokens in each layer
 
 A fusion computes the same formula, without rounding between its steps.
 """
 
-from collections.abc import Collection
-
 from torch import fx
 
 from fp4pass import ops
-from fp4pass.fusion import attention, launches, quantization
+from fp4pass.fusion import attention, counters, launches, quantization
 from fp4pass.fusion.launches import Lowered
+from fp4pass.options import Options
 from fp4pass.recognise import Inputs
 from fp4pass.recognise.flow import Flow
 from fp4pass.report import Fusion
@@ -24,10 +24,10 @@ __all__ = ["Lowered", "fuse"]
 
 
 def fuse(
-    module: fx.GraphModule, inputs: Inputs, linears: list[Lowered], fusions: Collection[str]
+    module: fx.GraphModule, inputs: Inputs, linears: list[Lowered], options: Options
 ) -> tuple[list[Fusion], list[str]]:
     """Rewrite one graph in place. Returns what was fused, and why linears were not."""
-    flow = Flow(module, inputs)
+    flow, fusions = Flow(module, inputs), options.fusions
     done: list[Fusion] = []
     refusals: list[str] = []
     # It goes first, since after `launches` the traced values no longer show every alias.
@@ -38,6 +38,10 @@ def fuse(
         linears = [linear for linear in linears if linear.node.target != ops.FP8_LINEAR]
     launched, reasons = launches.fuse(module.graph, flow, linears, fusions)
     done += launched
+    if "attention" in fusions:
+        done += attention.use_our_kernel(module.graph, Flow(module, inputs), options)
     if "kv_heads" in fusions:
-        done += attention.fuse(module.graph, Flow(module, inputs))
+        done += attention.fold_heads(module.graph, Flow(module, inputs))
+    if "counters" in fusions:
+        done += counters.fuse(module.graph, Flow(module, inputs))
     return done, refusals + reasons

@@ -1,6 +1,7 @@
-"""Grouped-query attention for one new token, without a copy of the cache for each query head.
+"""Attention for one new token, without a copy of the cache for each query head.
 
-The G query heads that share a key and value head become G positions of one head:
+Our own kernel takes the common case. In the others, the G query heads that share a key and value
+head become G positions of one head:
 
     attend([B, H * G, 1, D], repeat(kv, G))  =  attend([B, H, G, D], kv)
 
@@ -14,12 +15,15 @@ from torch import fx
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fp4pass import internals
+from fp4pass import internals, ops
+from fp4pass.lowering import fusion
+from fp4pass.lowering.targets import Target
+from fp4pass.options import Options
 from fp4pass.recognise import nodes, private
 from fp4pass.recognise.apply import apply
 from fp4pass.recognise.build import Builder, Rewrite, aten
 from fp4pass.recognise.flow import Flow
-from fp4pass.recognise.nodes import argument, op_name, value
+from fp4pass.recognise.nodes import argument, dtype_of, op_name, value
 from fp4pass.report import Fusion
 
 
@@ -33,7 +37,60 @@ class _Repeated(NamedTuple):
         return build(aten.squeeze.dim, self.source, 2) if has_axis else self.source
 
 
-def fuse(graph: fx.Graph, flow: Flow) -> list[Fusion]:
+def use_our_kernel(graph: fx.Graph, flow: Flow, options: Options) -> list[Fusion]:
+    done, rewrites = [], []
+    for node in graph.nodes:
+        if op_name(node) != "scaled_dot_product_attention":
+            continue
+        target = options.target(value(node).device)
+        if rewrite := _read_for_our_kernel(flow, node, target):
+            rewrites.append(rewrite)
+            evidence = fusion.attention_evidence(target.arch)
+            done.append(Fusion((internals.module_path(node),), ("attention",), evidence))
+    apply(graph, flow, rewrites)
+    return done
+
+
+def _read_for_our_kernel(flow: Flow, node: Node, target: Target) -> Rewrite | None:
+    query, mask = argument(node, 0, "query"), argument(node, 3, "attn_mask")
+    given = argument(node, 1, "key"), argument(node, 2, "value")
+    tensors = [value(t) for t in (query, *given)]
+    if not _is_plain_attention(node) or flow.may_need_gradient(node):
+        return None
+    if not all(private.is_plain(t) and (t.dim(), t.dtype) == (4, dtype_of(node)) for t in tensors):
+        return None
+    if mask is not None and not (private.is_plain(value(mask)) and dtype_of(mask) == torch.bool):
+        return None
+    keys, values = (_repeated(flow, t, query, node) or _Repeated(t, 1, ()) for t in given)
+    batch, query_heads, positions, width = tensors[0].shape
+    heads, length = value(keys.source).shape[1], tensors[1].shape[2]
+    shapes = (value(t.source).shape for t in (keys, values))
+    if not all(_are([*s[:2], *s[-2:]], [batch, heads, length, width]) for s in shapes):
+        return None
+    if not all(isinstance(size, int) for size in (query_heads, heads, width)):
+        return None
+    if not (_are([positions], [1]) and min(nodes.shape_of(given[0])) > 0):
+        return None
+    if not fusion.takes_attention(dtype_of(node), query_heads / heads, width, target):
+        return None
+    scale = width**-0.5 if node.kwargs.get("scale") is None else node.kwargs["scale"]
+
+    def emit(build: Builder) -> Node:
+        operands = query, keys.unrepeated(build), values.unrepeated(build), mask
+        return build(ops.ATTENTION, *operands, float(scale), target.arch.name)
+
+    covered = (*keys.steps, *values.steps)
+    return Rewrite(node, node, emit, covered) if isinstance(scale, int | float) else None
+
+
+def _is_plain_attention(node: Node) -> bool:
+    """No dropout, no causal mask, and no mask that is a head's own."""
+    mask = argument(node, 3, "attn_mask")
+    by_head = mask is not None and value(mask).dim() > 2 and not _are([value(mask).shape[-3]], [1])
+    return not (by_head or argument(node, 4, "dropout_p") or argument(node, 5, "is_causal"))
+
+
+def fold_heads(graph: fx.Graph, flow: Flow) -> list[Fusion]:
     readers = {"scaled_dot_product_attention": _read_attention, "matmul": _read_matmul}
     found = (read(flow, node) for node in graph.nodes if (read := readers.get(op_name(node))))
     rewrites = list(filter(None, found))
@@ -45,12 +102,8 @@ def _read_attention(flow: Flow, node: Node) -> Rewrite | None:
     query, mask = argument(node, 0, "query"), argument(node, 3, "attn_mask")
     keys = _repeated(flow, argument(node, 1, "key"), query, node)
     values = _repeated(flow, argument(node, 2, "value"), query, node)
-    if not keys or not values or keys.groups != values.groups:
+    if not keys or not values or keys.groups != values.groups or not _is_plain_attention(node):
         return None
-    if argument(node, 4, "dropout_p") or argument(node, 5, "is_causal"):
-        return None
-    if mask is not None and value(mask).dim() > 2 and not _are([value(mask).shape[-3]], [1]):
-        return None  # each head has its own
 
     def emit(build: Builder) -> Node:
         operands = _folded(build, query, keys), keys.unrepeated(build), values.unrepeated(build)

@@ -35,6 +35,7 @@ class Flow:
         self.order = {node: position for position, node in enumerate(module.graph.nodes)}
         self._owner: dict[Node, Node] = {}  # the first node to hold the memory
         self._writers: dict[Node, list[Node]] = defaultdict(list)
+        self._last_user: dict[Node, Node] = {}
         self._packed: set[Node] = set()
         self._variable: set[Node] = set()
         self._mixed: set[Node] = set()
@@ -46,6 +47,7 @@ class Flow:
             written = [self._owner[target] for target in _written(node, module)]
             for owner in written:
                 self._writers[owner].append(node)
+            self._last_user.update((self._owner[used], node) for used in node.all_input_nodes)
             self._classify(node, written)
             if op_name(node).startswith("higher_order::"):
                 self._hand_down(node, module)
@@ -53,6 +55,10 @@ class Flow:
     def writers(self, node: Node) -> list[Node]:
         """Every node that writes to this one's memory, at any time."""
         return self._writers.get(self._owner[node], [])
+
+    def is_last_use(self, node: Node) -> bool:
+        """Whether no later node, nor the graph's result, touches this one's memory."""
+        return self._last_user.get(self._owner[node], node) is node
 
     def is_packed(self, node: Node) -> bool:
         """Whether it is computed from stored bytes, with no matmul in between."""

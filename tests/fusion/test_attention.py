@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from helpers import relative_error
-from tracing import Module, both_tracers, check
+from tracing import Module, both_tracers, check, lower
+
+import fp4pass
 
 Q, KEYS, VALUES = torch.randn(2, 6, 1, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 4)
 MASK = torch.tensor([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]]).bool().view(2, 1, 1, 5)
@@ -99,3 +101,73 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("function", NEAR_MISSES.values(), ids=NEAR_MISSES)
 def test_near_misses(function):
     assert not lowered(function).reports[0].to_dict()["fused"]
+
+
+def for_our_kernel(function, target="sm90", dtype=torch.bfloat16, requires_grad=False):
+    """Lowered for a GPU, and so not run."""
+    k, v, q = KEYS.to(dtype), -KEYS.to(dtype), Q.to(dtype).requires_grad_(requires_grad)
+    model = Module(lambda m, q: function(q, m.k, m.v, m.mask), k=k, v=v, mask=MASK)
+    with torch.set_grad_enabled(requires_grad):
+        return lower(model, q, tracer="export", target=target, fusions="attention")
+
+
+def test_our_kernel_golden():
+    found = for_our_kernel(masked)
+    assert_expected_inline(
+        found.text,
+        """\
+%0 = unsqueeze(k, 2)
+%1 = unsqueeze(v, 2)
+%2 = squeeze(%0, 2)
+%3 = squeeze(%1, 2)
+%4 = attention(x, %2, %3, mask, 0.7, sm90)""",
+    )
+    with pytest.raises(fp4pass.Error, match="lowered for sm90, but its tensors are on the CPU"):
+        found.run(Q.bfloat16())
+
+
+SPELLINGS = {
+    "expanded": masked,
+    "interleaved": lambda q, k, v, mask: attend(q, interleaved(k), interleaved(v)),
+    "grouped by torch": lambda q, k, v, mask: attend(q, k, v, mask[0, 0], enable_gqa=True),
+    "not grouped": lambda q, k, v, mask: attend(q[:, :2], k, v, attn_mask=mask),
+    "repeated otherwise": lambda q, k, v, mask: attend(q, tiled(k), tiled(v)),
+}
+NOT_OURS = {
+    **{name: NEAR_MISSES[name] for name in ("only the keys", "causal", "two positions")},
+    "a mask for each head": lambda q, k, v, mask: masked(q, k, v, q[..., :5] > 0),
+    "a mask that is added": lambda q, k, v, mask: masked(q, k, v, mask.to(q.dtype)),
+    "narrower values": lambda q, k, v, mask: masked(q, k, v[..., :4], mask),
+    "one cache for the batch": lambda q, k, v, mask: attend(q[:, :2], k[:1], v[:1]),
+    "one query head": lambda q, k, v, mask: attend(q[:, :1], k, v),
+    "dropout": lambda q, k, v, mask: attend(q[:, :2], k, v, dropout_p=0.5),
+}
+
+
+@pytest.mark.parametrize("function", SPELLINGS.values(), ids=SPELLINGS)
+def test_our_kernel_takes(function):
+    assert "attention" in for_our_kernel(function).ops
+
+
+@pytest.mark.parametrize("function", NOT_OURS.values(), ids=NOT_OURS)
+def test_our_kernel_leaves(function):
+    assert "attention" not in for_our_kernel(function).ops
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"target": "sm75", "dtype": torch.float16}, {"dtype": torch.float32}, {"requires_grad": True}],
+)
+def test_our_kernel_needs(setting):
+    assert "attention" not in for_our_kernel(masked, **setting).ops
+
+
+@pytest.mark.gpu
+@both_tracers
+@pytest.mark.parametrize("function", SPELLINGS.values(), ids=SPELLINGS)
+def test_our_kernel_in_a_graph(function, tracer):
+    model = Module(lambda m, q: function(q, m.k, m.v, m.mask), k=KEYS, v=-KEYS, mask=MASK)
+    q = Q.cuda().half()
+    expected = model.half().float()(q.cpu().float()).half()
+    found = check(model.cuda().half(), q, expected=expected, tracer=tracer, fusions="attention")
+    assert "attention" in found.ops

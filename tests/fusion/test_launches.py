@@ -306,7 +306,7 @@ def test_gradients_are_kept_where_the_graph_enables_them():
 def test_a_program_fused_without_gradients_refuses_them():
     with torch.no_grad():
         found = lower(block(mlp), X, tracer="export", fusions="all")
-    with pytest.raises(fp4pass.Error, match="fused linears have no gradient"):
+    with pytest.raises(fp4pass.Error, match="fused ops have no gradient"):
         found.run(X.clone().requires_grad_()).sum().backward()
 
 

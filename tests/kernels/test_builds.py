@@ -20,7 +20,7 @@ from offline import compiling_for
 
 from fp4pass.kernels import driver, hopper, nvrtc, stream
 from fp4pass.kernels.operands import Fused, Norm
-from fp4pass.kernels.triton import scaled, weight_only, widen
+from fp4pass.kernels.triton import attention, scaled, weight_only, widen
 from fp4pass.lowering.backends import triton as triton_backend
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.problem import Problem
@@ -157,6 +157,19 @@ def test_widening_moves_whole_vectors(name):
         widen.widen(projection(random_weight("mxfp4", 2, 16, 2880)))
     (kernel,) = kernels
     assert "st.global.v4.b32" in kernel.asm["ptx"] and "ld.global.v4.b32" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("arch", [a for a in GPUS if a.has("bf16")], ids=lambda arch: arch.name)
+def test_attention(arch, monkeypatch):
+    """With the most heads and the widest that it takes."""
+    if installed_toolchain().ptxas < arch.min_cuda:
+        pytest.skip(f"this Triton cannot assemble for {arch.name}")
+    monkeypatch.setattr(attention, "multiprocessors", lambda device: 132)
+    query, cache = (torch.empty(1, *shape, 256, dtype=BF16) for shape in ((32, 1), (1, 4096)))
+    with compiling_for(arch) as kernels:
+        attention.attend(query, cache, cache, torch.ones(4096, dtype=torch.bool), 1.0)
+    assert "mma.sync" in kernels[0].asm["ptx"]
+    assert all(kernel.metadata.shared <= arch.shared_memory for kernel in kernels)
 
 
 QUANTIZED = [
