@@ -3,12 +3,14 @@
     python benchmarks/models.py Qwen/Qwen3-8B
     python benchmarks/models.py openai/gpt-oss-20b --format mxfp4 --ignore lm_head "*self_attn"
 
-Only config.json is read. The model must fit the GPU in bf16. Each answer is checked: in an eager
-pass over all of it, its tokens must be the likeliest ones, or all but tie with them.
+Only config.json is read. Each answer is checked: in an eager pass over all of it, its tokens must
+be the likeliest ones, or as near as rounding leaves them. Rounding moves a random MoE model a lot,
+because its routers all but tie, so that is measured too.
 """
 
 import argparse
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,12 +22,17 @@ from torch._inductor.utils import fresh_cache
 from torch.profiler import ProfilerActivity, profile
 
 import fp4pass
+from fp4pass import samples
 from fp4pass.bench import timing
 from fp4pass.cli import generation
-from fp4pass.loading import planning
+from fp4pass.loading import layers, planning
+from fp4pass.loading.layouts import Projection
+from fp4pass.loading.patterns import Patterns
 
-WARM_UP, PROFILED, PROMPT = 4, 8, 8  # tokens
-MAX_REGRET = 0.1  # in standard deviations of the logits; a random token is about 4 behind
+WARM_UP, FIRST_TIMED, PROFILED, PROMPT = 4, 16, 8, 8  # tokens
+# A token's regret is how far it is behind the likeliest, in standard deviations of the logits.
+# That of a random one is about 4.
+MAX_REGRET, MAX_NOISE = 0.1, 1.0
 Emit = Callable[[int], None]
 
 
@@ -54,13 +61,33 @@ class Enough(Exception):
     pass
 
 
-def random_model(source: str, device: torch.device) -> Any:
+def random_model(source: str, device: torch.device, format: str | None, ignore: list[str]) -> Any:
+    """Quantized layers are made packed, so the model need not fit in bf16."""
+    torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(source).get_text_config()
     vars(config).pop("quantization_config", None)
-    with device:
+    with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    ignored, packed = Patterns(ignore), {}
+    for name, module in model.named_modules():
+        if format and layers.is_layer(module) and not ignored.find([name]):
+            slots = layers.slots(module).items()
+            parts = {role: random_projection(format, slot, device) for role, slot in slots}
+            packed[name] = layers.pack(module, parts)
+        else:
+            module.to_empty(device=device, recurse=False)
+    model.initialize_weights()
+    model.tie_weights()
+    for name, module in packed.items():
+        model.set_submodule(name, module)
     model.generation_config.eos_token_id = None
-    return model.eval()
+    return fp4pass.prepack(model.eval()) if packed else model.eval()
+
+
+def random_projection(format: str, slot: layers.Slot, device: torch.device) -> Projection:
+    bias = torch.zeros(slot.shape[:-1], dtype=torch.bfloat16, device=device)
+    weight = samples.random_weight(format, *slot.shape, device=device)
+    return Projection(weight, bias if slot.has_bias else None)
 
 
 def bytes_a_token(model: Any) -> float:
@@ -88,7 +115,7 @@ def decoded(model: Any, run: Run, prompt: Tensor, count: int) -> tuple[list[int]
             (profiler.start if len(tokens) == last_timed else profiler.stop)()
 
     run.decode(model, prompt, count, True, run.fusions, emit=emit)
-    rate = (last_timed - WARM_UP) / (times[last_timed] - times[WARM_UP])
+    rate = (last_timed - FIRST_TIMED) / (times[last_timed] - times[FIRST_TIMED])
     figures = {"tokens/s": rate, "cold s": times[WARM_UP] - times[0]}
     if prompt.is_cuda:
         events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
@@ -111,10 +138,30 @@ def warm_compile_seconds(model: Any, run: Run, prompt: Tensor, count: int) -> fl
     return time.perf_counter() - start
 
 
-def regret(model: Any, prompt: Tensor, tokens: list[int]) -> float:
-    answer = prompt.new_tensor([tokens])
-    logits = model(torch.cat([prompt, answer], 1)).logits[0, PROMPT - 1 : -1].float()
-    return float(((logits.amax(1) - logits.gather(1, answer.T)[:, 0]) / logits.std(1)).mean())
+@contextlib.contextmanager
+def rounding_otherwise(model: Any) -> Iterator[None]:
+    """Moves every norm's result by about its last bit."""
+
+    def jitter(module: Any, args: Any, out: Tensor) -> Tensor:
+        return (out * (1 + 2**-8 * torch.randn_like(out, dtype=torch.float32))).to(out.dtype)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if "Norm" in type(module).__name__:
+                hooks.enter_context(module.register_forward_hook(jitter))
+        yield
+
+
+def regrets(model: Any, prompt: Tensor, tokens: list[int]) -> tuple[float, float]:
+    """The mean for these tokens, and for those that an eager pass picks with other roundings."""
+    answer = prompt.new_tensor(tokens)
+    ids = torch.cat([prompt, answer[None, :-1]], 1)
+    logits = model(ids).logits[0, PROMPT - 1 :].float()
+    with rounding_otherwise(model):
+        others = model(ids).logits[0, PROMPT - 1 :].argmax(1)
+    behind = (logits.amax(1, keepdim=True) - logits) / logits.std(1, keepdim=True)
+    ours, noise = behind.gather(1, torch.stack([answer, others], 1)).mean(0).tolist()
+    return ours, noise
 
 
 def prefill_rate(model: Any, length: int) -> float:
@@ -136,23 +183,23 @@ def measure(model: Any, run: Run, count: int) -> dict[str, float]:
             figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
         torch.compiler.reset()
         figures["warm s"] = warm_compile_seconds(model, run, prompt, count)
-    if not (behind := regret(model, prompt, tokens)) < MAX_REGRET:
-        raise SystemExit(f"the answer is wrong: its tokens are {behind:.2f} behind the likeliest")
-    return figures
+    behind, noise = regrets(model, prompt, tokens)
+    if not behind < MAX_REGRET + min(1.5 * noise, MAX_NOISE):
+        raise SystemExit(f"the answer is wrong: its regret is {behind:.2f}, and noise's {noise:.2f}")
+    return {**figures, "regret": behind, "of noise": noise}
 
 
 def rows(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    torch.manual_seed(0)
-    model = random_model(args.model, args.device)
     if args.device.type == "cuda":
         timing.bytes_per_microsecond()  # outside any peak
-    for quantized in (False, True):
-        names = [name for name in args.runs if RUNS[name].quantized == quantized]
-        if quantized and names:
-            fp4pass.prepack(fp4pass.quantize(model, args.format, ignore=args.ignore))
-        for name in names:
-            figures = measure(model, RUNS[name], args.tokens)
-            yield name, {**figures, "prefill/s": prefill_rate(model, args.prefill)}
+    for name in args.runs:
+        format = args.format if RUNS[name].quantized else None
+        model = random_model(args.model, args.device, format, args.ignore)
+        figures = measure(model, RUNS[name], args.tokens)
+        yield name, {**figures, "prefill/s": prefill_rate(model, args.prefill)}
+        del model
+        torch.compiler.reset()
+        gc.collect()
 
 
 if __name__ == "__main__":
@@ -160,18 +207,18 @@ if __name__ == "__main__":
     parser.add_argument("model", help="a Hub id, or a folder with a config.json")
     parser.add_argument("--device", default="cuda", type=torch.device)
     parser.add_argument("--format", default="nvfp4")
-    parser.add_argument("--ignore", default=["lm_head"], nargs="*")
+    parser.add_argument("--ignore", default=["lm_head", "shared_expert_gate"], nargs="*")
     parser.add_argument("--runs", default=list(RUNS), nargs="+", choices=RUNS)
     parser.add_argument("--tokens", default=504, type=int)
     parser.add_argument("--prefill", default=2048, type=int)
     args = parser.parse_args()
-    if args.tokens <= WARM_UP + PROFILED + 1:
-        parser.error(f"--tokens must be over {WARM_UP + PROFILED + 1}")
+    if args.tokens <= FIRST_TIMED + PROFILED + 1:
+        parser.error(f"--tokens must be over {FIRST_TIMED + PROFILED + 1}")
     card = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "CPU"
     print(f"{card}, torch {torch.__version__}; {args.model} in {args.format}")
     first = None
     with torch.no_grad():
         for name, figures in rows(args):
             first = first or (name, figures["tokens/s"])
-            cells = "".join(f"  {key} {value:.1f}" for key, value in figures.items())
+            cells = "".join(f"  {key} {value:,.2f}" for key, value in figures.items())
             print(f"{name:15}{figures['tokens/s'] / first[1]:5.2f}x {first[0]}{cells}", flush=True)

@@ -13,6 +13,7 @@ from fp4pass.kernels.driver import Kernel, tensor_map
 from fp4pass.kernels.operands import Experts, Format, Groups, Projection
 
 STEP = 128
+_ARRANGING_THREADS = 128
 
 
 def fits(format: Format, dtype: torch.dtype, n: int, k: int, chip: Chip) -> bool:
@@ -52,6 +53,7 @@ def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, int | str]:
 def pipeline_kernel(
     shape: Shape, tile: Tile, gated: bool, grouped: bool, scale_unit: int, chip: Chip
 ) -> Kernel:
+    """Only the first projection of experts has an activation, and the second reads its result."""
     stage_bytes = 2 * tile.tokens * STEP + tile.rows * (STEP // 2 + 16) + 16
     stages = min(8, (chip.shared_memory // tile.resident - 1024) // stage_bytes)
     macros = {
@@ -60,12 +62,30 @@ def pipeline_kernel(
         **_wgmma_macros(tile.tokens, shape.dtype),
         "STAGES": stages,
         "SHARED_BYTES": stages * stage_bytes,
+        "ARRANGED_OUTPUT": int(shape.activation != "none"),
+        "MXB": 1,
+        "BATCH": 2,
+        "INFLIGHT": 1,
         "GATED": int(gated),
         "GROUPED": int(grouped),
         "SCALE_UNIT": f"u{8 * scale_unit}",
     }
     threads = 128 * (tile.consumers + 1)
     return Kernel("pipeline", macros, f"{chip.binary}a", threads, stages * stage_bytes)
+
+
+@functools.cache
+def arrange_kernel(shape: Shape, chip: Chip) -> Kernel:
+    macros = {**shape.macros(chip), "THREADS": _ARRANGING_THREADS}
+    return Kernel("arrange", macros, chip.binary, _ARRANGING_THREADS)
+
+
+def _arrange(x: Tensor, format: Format, chip: Chip) -> Tensor:
+    x, out = with_aligned_rows(x, 16), x.new_empty(x.shape)
+    kernel = arrange_kernel(Shape(format, 0, x.shape[1], x.dtype), chip)
+    blocks = -(-x.numel() // (32 * kernel.threads))
+    kernel.launch(x.device, blocks, (x.data_ptr(), x.stride(0), out.data_ptr(), len(x)))
+    return out
 
 
 def _scale_unit(weight: Projection) -> int:
@@ -110,7 +130,8 @@ def _launch(
     tile: Tile,
     chip: Chip,
 ) -> Tensor:
-    x, matrices = with_aligned_rows(x, 16), [prepare(w, x.dtype, 16) for w in matrices]
+    """`x` is in the order of cuda/arrange.cu."""
+    matrices = [prepare(w, x.dtype, 16) for w in matrices]
     first, tokens, rows = matrices[0], x.shape[0], tile.rows // len(matrices)
     shape = Shape(first.format, first.n, first.k, x.dtype, first.tiled, activation)
     unit = min(map(_scale_unit, matrices))
@@ -141,7 +162,7 @@ def _launch(
 
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
     tile = dense_tile(x.shape[0], weight.n, weight.k, multiprocessors(x.device))
-    return _launch(x, [weight], "none", None, tile, chip)
+    return _launch(_arrange(x, weight.format, chip), [weight], "none", None, tile, chip)
 
 
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:
@@ -154,4 +175,4 @@ def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: 
     ) -> Tensor:
         return _launch(x, matrices, activation, groups, grouped_tile(tokens), chip)
 
-    return grouped.experts(matmul, tokens, hidden, ids, weights, block)
+    return grouped.experts(matmul, tokens, hidden, ids, weights, block, arranged=True)

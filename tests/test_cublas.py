@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import triton
 from helpers import projection, random_weight
 
-from fp4pass.kernels.triton import inputs
+from fp4pass.kernels.driver import Kernel
 from fp4pass.lowering import layouts
 from fp4pass.lowering.backends import cublas
 from fp4pass.lowering.targets import ARCHS
@@ -16,7 +17,8 @@ from fp4pass.lowering.targets import ARCHS
     ("format", "scheme"), [("nvfp4", "nvfp4"), ("mxfp8", "mxfp8"), ("mxfp4", "fp8_token")]
 )
 def test_the_operands_pass_the_meta_kernel(format, scheme, monkeypatch):
-    monkeypatch.setattr(type(inputs._quantize), "run", lambda *args, **kwargs: None)
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: None)
+    monkeypatch.setattr(Kernel, "launch", lambda *args: None)
     weight = projection(random_weight(format, 256, 512, input_scale=0.01))
     (tiled,) = layouts.convert([weight], "tiled")
     mode = torch._subclasses.FakeTensorMode()

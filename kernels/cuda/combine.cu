@@ -3,17 +3,11 @@
 // A block takes ROWS outputs of one token. Its warps share out the slots, SPLITS of them to each,
 // and their sums are added in a fixed order.
 //
-// Macros: ID, ROUTING (float32, bfloat16 or float16: the weights' type), TOP_K, EXPERTS, SPLITS.
+// Macros: SPLITS.
+#include "routing.cuh"
 #include "stream.cuh"
 
 constexpr int ROWS = 8 * GROUPS;
-
-enum class Type { float32, bfloat16, float16 };
-
-INLINE float routing_weight(const void* weights, i64 index) {
-  if (Type::ROUTING == Type::float32) return ((const float*)weights)[index];
-  return widen<Type::ROUTING == Type::float16>(((const u16*)weights)[index]);
-}
 
 struct Arguments {
   const u16* x;  // [tokens, TOP_K, K]
@@ -35,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) combine(const Ar
   float totals[GROUPS] = {};  // meaningful where t = 0
   NO_UNROLL for (int slot = warp / SPLITS; slot < TOP_K; slot += WARPS / SPLITS) {
     const ID id = args.ids[token * TOP_K + slot];
-    if (id < 0 || id >= EXPERTS) continue;
+    if (!is_expert(id)) continue;
     const float weight = routing_weight(args.weights, token * TOP_K + slot);
     Cursor cursor;
     Finish finish[GROUPS];

@@ -33,15 +33,31 @@ __host__ __device__ constexpr u32 pair_of_powers(int exponent) {
   return both_halves((exponent + BIAS) << MANTISSA);
 }
 
-// Moves the E2M1 codes at bits AT and AT + 16, the only bits set, to a pair of 16-bit floats.
-// Each needs two shifts: its sign to bit 15, and its three other bits to MANTISSA - 1 and up.
-template <int AT>
-INLINE u32 move_e2m1(u32 codes) {
-  constexpr int SIGN = 12 - AT, REST = MANTISSA - 1 - AT;
-  constexpr u32 FIELDS = both_halves(0x8000 | 7 << (MANTISSA - 1));
-  // In bf16 the two shifted copies do not overlap, so one multiply makes both.
-  if (!MMA_HALF) return codes * (1u << SIGN | 1u << REST) & FIELDS;
-  return (codes << SIGN | codes << REST) & FIELDS;
+// Moves a word's eight E2M1 codes to the pairs (0, 4), (1, 5), (2, 6) and (3, 7), whose codes are 16
+// bits apart already. Logic runs at half the rate of a left shift, so this does the least of it.
+//
+// A code's sign goes to bit 15 and its other three bits to MANTISSA - 1 and up, which is GAP further
+// down than they were. One selection between two shifted words opens that gap for two codes, APART
+// nibbles apart so that their bits do not meet. In bf16, with s for a sign and m for the rest:
+//
+//   word << 8    s...s... ........      selected    s...s..m mm.mmm..
+//   word << 2    .......m mm.mmm..      code 1      s......m mm......    and code 0 is 4 bits lower
+INLINE void move_e2m1(u32 (&pairs)[4], u32 word) {
+  constexpr int GAP = 13 - MANTISSA, APART = MMA_HALF ? 2 : 1;
+  constexpr u32 REST = both_halves(7 << (MANTISSA - 1)), FIELDS = both_halves(0x8000) | REST;
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int upper = i ? 3 : APART, shift = 12 - 4 * upper;
+    const u32 rests = i ? word >> GAP : word << (shift - GAP);
+    const u32 selected = select_bits(REST | REST >> 4 * APART, rests, word << shift);
+    pairs[upper] = selected & FIELDS;
+    pairs[upper - APART] = selected << 4 * APART & FIELDS;
+  }
+}
+
+// The 16-bit values that go with pair i, out of the eight that go with the word.
+INLINE u32 partners(const uint4& values, int i) {
+  const u32* in_order = (const u32*)&values;
+  return permute(in_order[i / 2], in_order[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
 }
 
 // Moves the two E4M3 bytes in one half of `word`. Extending each to 16 bits copies its sign all the

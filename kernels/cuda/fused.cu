@@ -80,17 +80,6 @@ INLINE void normalize(Normalized& out, float (&squares)[TOKENS][WARPS], const Ar
   __syncthreads();
 }
 
-// Keeps memory busy during `normalize`: its weight, then the warp's first chunk.
-INLINE void prefetch_first_reads(const Arguments& args, Cursor cursor, int warp) {
-  for (int v = 8 * threadIdx.x; v < VECTORS; v += 8 * THREADS) prefetch(args.norm_weight + v);
-  if (warp >= CHUNKS) return;
-  cursor.advance(4 * warp * LANE_K);
-  UNROLL for (int group = 0; group < GROUPS; ++group) {
-    const bool scales = SCALES != Scaling::row && threadIdx.x % 2;
-    prefetch(scales ? cursor.scales[group] : cursor.data[group]);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     fused(const __grid_constant__ Arguments args) {
   __shared__ Normalized normalized;
@@ -110,7 +99,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     cursor.x[tile] = NORM ? (const u16*)normalized[token] : args.x + token * args.x_stride;
     cursor.has_token[tile] = 8 * tile + g < TOKENS;
   }
-  if (NORM) prefetch_first_reads(args, cursor, warp);
   wait_for_inputs();
 
   const int row = threadIdx.x % ROWS;  // the one that this thread finishes

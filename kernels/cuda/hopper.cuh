@@ -63,6 +63,14 @@ struct alignas(64) TensorMap {
   INLINE void prefetch_self() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 };
 
+// Lane 8i + r points at row r of matrix i, which is 16 bytes. Lane (g, t) gets word t of each row g.
+INLINE void load_matrices(u32 (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
 // Names a B operand whose rows are 128 bytes of K, swizzled over that width: the address and the
 // 1024 bytes from one 8 rows to the next, both in units of 16, and swizzle mode 1.
 INLINE u64 b_descriptor(u32 address_in_units) { return 1ull << 62 | 64ull << 32 | address_in_units; }

@@ -4,7 +4,9 @@
 // from registers: they are decoded on their way from shared memory and never stored expanded.
 // One warpgroup fills a ring of stages, each 128 columns deep, and the others multiply.
 //
-// Macros: TOKENS (in a tile), CONSUMERS (warpgroups, each with 64 rows of A),
+// x comes in the order of arrange.cu. With ARRANGED_OUTPUT the result does too, for a next product.
+//
+// Macros: ARRANGED_OUTPUT, TOKENS (in a tile), CONSUMERS (warpgroups, each with 64 rows of A),
 // STAGES, RESIDENT (blocks on a multiprocessor), GATED, GROUPED, SCALE_UNIT (the type in which
 // scales can be loaded), SHARED_BYTES.
 #include "schedule.cuh"
@@ -20,15 +22,19 @@ constexpr int WARPS = 4 * CONSUMERS;
 // and gate's of one output, so that it can activate, or else neighbours, so that it stores 32 bits.
 constexpr int ROWS = 16 * WARPS / MATRICES;  // of each matrix, in a tile
 
-INLINE int row_of(int which, int warp) {
-  const int pair = 8 * warp + threadIdx.x % 32 / 4;
-  return GATED ? pair : 2 * pair + which;
+INLINE int place_of(int which, int warp, int g) {
+  return GATED ? 8 * warp + g : 2 * (8 * warp + g) + which;
+}
+
+INLINE int row_of(int which, int warp, int g) {
+  const int place = place_of(which, warp, g), i = place / 8 % 4, t = place / 2 % 4;
+  return ARRANGED_OUTPUT ? place / 32 * 32 + 8 * t + i + place % 2 * 4 : place;
 }
 
 struct Stage {
   u16 x[2][TOKENS][64];
   uint4 data[MATRICES][ROWS][4];  // the 16 bytes at [row][i] lie at [row][i ^ row / 2 % 4]
-  uint4 scales[MATRICES][ROWS];   // a 16-bit multiplier for every 16 columns
+  uint4 scales[MATRICES][ROWS];   // see StoredScales::multipliers
 };
 
 struct Shared {
@@ -58,16 +64,23 @@ struct StoredScales {
     }
   }
 
+  // For NVFP4, four 16-bit multipliers for the first 16 of each 32 columns, then four for the rest.
+  // For MXFP4, four for the 32, then a pair to multiply by first if they had no room for DEFICIT.
   INLINE uint4 multipliers() const {
     u64 bytes = 0;
     UNROLL for (int i = 0; i < BYTES / UNIT; ++i) bytes |= u64(units[i]) << 8 * UNIT * i;
-    u32 pairs[4];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      if (SCALES == Scaling::e4m3) pairs[i] = e4m3_multipliers(bytes >> i / 2 * 32, i % 2);
-      // The scale itself, in bf16. Byte 0 is 2^-127, a subnormal whose top mantissa bit is set.
-      if (SCALES == Scaling::e8m0) pairs[i] = both_halves(max(u32(bytes >> 8 * i & 0xFF) << 7, 0x40u));
+    if (SCALES == Scaling::e4m3) {
+      const u32 even = permute(bytes, bytes >> 32, 0x6420), odd = permute(bytes, bytes >> 32, 0x7531);
+      return make_uint4(e4m3_multipliers(even, false), e4m3_multipliers(even, true),
+                        e4m3_multipliers(odd, false), e4m3_multipliers(odd, true));
     }
-    return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    static_assert(SCALES == Scaling::e4m3 || LARGEST_E8M0 >= 0x7F);
+    const bool has_room = MXB && (bytes & 0x80808080) == 0;
+    const auto pair = [&](u32 selector) {
+      const u32 exponents = permute(bytes, 0, selector) + (has_room ? both_halves(DEFICIT) : 0);
+      return __vmaxu2(exponents << 7, both_halves(0x40));  // 2^-127 is the top bit of the mantissa
+    };
+    return make_uint4(pair(0x4140), pair(0x4342), pair_of_powers(has_room ? 0 : DEFICIT), 0);
   }
 };
 
@@ -121,52 +134,56 @@ INLINE void produce(Shared& shared, const Arguments& args, int warp) {
   }
 }
 
-// One row's step. x is in its natural order, so lane t needs columns 2t and 2t + 1 of every 8:
-// byte t of every word. codes[i] has those of columns 32i to 32i + 31.
+// A lane's share of one row's step: word t of each 32 columns.
 struct RowStep {
-  u32 codes[4], scales[4];
+  u32 words[4], scales[4];
 
-  INLINE void load(const Stage& stage, int matrix, int row) {
-    const u32 byte_t_of_both = 0x40 + 0x11 * (threadIdx.x % 4);
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const uint4 words = stage.data[matrix][row][i ^ row / 2 % 4];
-      codes[i] = permute(permute(words.x, words.y, byte_t_of_both),
-                         permute(words.z, words.w, byte_t_of_both), 0x5410);
-    }
-    *(uint4*)scales = stage.scales[matrix][row];
-  }
-
-  // The scaled pair from the index-th 8 columns.
-  INLINE u32 pair(int index) const {
-    const u32 word = codes[index / 4], low = word & 0x0F0F0F0F, high = word >> 4 & 0x0F0F0F0F;
-    // One byte of each goes to the bottom of a half. The sign of either, being 0, fills the rest.
-    u32 moved = move_e2m1<0>(permute(low, high, 0x8480 + 0x0101 * (index % 4)));
-    if (SCALES == Scaling::e8m0) moved = multiply_pairs<false>(moved, pair_of_powers(DEFICIT));
-    return multiply_pairs<HALF>(moved, broadcast(scales[index / 4], index / 2 % 2));
+  INLINE RowStep(const Stage& stage, int which, int warp) {
+    const int lane = threadIdx.x % 32, matrix = which % MATRICES;
+    const int named = row_of(which, warp, lane % 8), own = row_of(which, warp, lane / 4);
+    load_matrices(words, &stage.data[matrix][named][lane / 8 ^ named / 2 % 4]);
+    const uint4& all = stage.scales[matrix][own];
+    if (SCALES == Scaling::e4m3) *(uint2*)scales = ((const uint2*)&all)[lane % 4 / 2];
+    if (SCALES == Scaling::e8m0) *(uint4*)scales = all;
   }
 };
 
 using Sums = float[TOKENS / 2];
 
-// Each half of the step is decoded while the half before it is being multiplied.
+// Each batch of the step's words is decoded while the one before it is being multiplied.
 template <typename Callback>
 INLINE void multiply(Sums& sums, const Stage& stage, int warp, Callback earlier_stages_done) {
-  RowStep rows[2];
-  UNROLL for (int i = 0; i < 2; ++i) rows[i].load(stage, i % MATRICES, row_of(i, warp));
-  UNROLL for (int half = 0; half < 2; ++half) {
-    u32 a[4][4];
-    UNROLL for (int i = 0; i < 16; ++i) pin(a[i / 4][i % 4] = rows[i % 2].pair(8 * half + i / 2));
-    const u32 x = shared_address(stage.x) / 16 + half * sizeof(stage.x[0]) / 16;
+  const u32 x = uniform(shared_address(stage.x) / 16);  // or each wgmma waits for its own copy
+  const RowStep rows[2] = {{stage, 0, warp}, {stage, 1, warp}};
+  const bool twice = SCALES == Scaling::e8m0 &&
+                     (!MXB || __any_sync(~0u, (rows[0].scales[2] | rows[1].scales[2]) != pair_of_powers(0)));
+  UNROLL for (int first = 0; first < 4; first += BATCH) {
+    u32 pairs[2 * BATCH][4];  // [2 * word + row]
+    UNROLL for (int i = 0; i < 2 * BATCH; ++i) move_e2m1(pairs[i], rows[i % 2].words[first + i / 2]);
+    if (twice) {
+      UNROLL for (int i = 0; i < 2 * BATCH; ++i) {
+        UNROLL for (u32& pair : pairs[i]) pair = multiply_pairs<false>(pair, rows[i % 2].scales[2]);
+      }
+    }
+    u32 a[2 * BATCH][4];
+    UNROLL for (int i = 0; i < 8 * BATCH; ++i) {
+      const int word = first + i / 8, row = i % 2;
+      const u32 scale = broadcast(rows[row].scales[word / 2], word % 2);
+      pin(a[i / 4][i % 4] = multiply_pairs<HALF>(pairs[i / 8 * 2 + row][i / 2 % 4], scale));
+    }
     wgmma_begin();
-    UNROLL for (int i = 0; i < 4; ++i) wgmma(sums, a[i], b_descriptor(x + 2 * i));
+    UNROLL for (int i = 0; i < 2 * BATCH; ++i) {
+      const int column = 32 * first + 16 * i;
+      wgmma(sums, a[i], b_descriptor(x + column / 64 * sizeof(stage.x[0]) / 16 + column % 64 / 8));
+    }
     wgmma_commit();
-    wgmma_wait<1>();
-    if (half == 0) earlier_stages_done();
+    wgmma_wait<INFLIGHT>();
+    if (first == BATCH * (INFLIGHT - 1)) earlier_stages_done();
   }
 }
 
 INLINE void store(u16* out, const Sums& sums, const Finish (&finish)[2], const Piece& piece, int warp) {
-  const int t = threadIdx.x % 4, row = piece.row_tile * ROWS + row_of(0, warp);
+  const int t = threadIdx.x % 4, row = piece.row_tile * ROWS + place_of(0, warp, threadIdx.x % 32 / 4);
   const int tokens = row < N ? piece.tokens - 2 * t : 0;
   out += i64(piece.first_token + 2 * t) * N + row;
   UNROLL for (int i = 0; i < TOKENS / 4; ++i) {
@@ -188,7 +205,7 @@ INLINE void consume(Shared& shared, const Arguments& args, int warp) {
   for (Tiles tiles(args.work); tiles.next(piece);) {
     Finish finish[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      const int row = min(piece.row_tile * ROWS + row_of(i, warp), N - 1);
+      const int row = min(piece.row_tile * ROWS + row_of(i, warp, threadIdx.x % 32 / 4), N - 1);
       finish[i] = Finish(args.weights[i % MATRICES], piece.expert, row);
     }
     Sums sums = {};

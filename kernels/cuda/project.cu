@@ -3,7 +3,8 @@
 // A block takes ROWS outputs for 8 * TOKEN_TILES tokens, and its warps split K. If ROUTED, it takes
 // one (token, slot) pair instead, and applies that slot's expert.
 //
-// Macros: GATED, ROUTED, ID (the type of expert ids), TOP_K, EXPERTS.
+// Macros: GATED, ROUTED.
+#include "routing.cuh"
 #include "stream.cuh"
 
 constexpr int MATRICES = GATED ? 2 : 1;  // groups alternate between up and gate
@@ -28,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Ar
   let_next_kernel_start();
   wait_for_inputs();
   const ID expert = ROUTED ? args.ids[first_token] : 0;
-  if (expert < 0 || expert >= EXPERTS) return;
+  if (!is_expert(expert)) return;
 
   Cursor cursor;
   UNROLL for (int group = 0; group < GROUPS; ++group) {

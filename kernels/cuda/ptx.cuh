@@ -25,6 +25,13 @@ INLINE u32 permute(u32 a, u32 b, u32 selector) {
   return r;
 }
 
+// Takes the bits of `mask` from a, and the others from b.
+INLINE u32 select_bits(u32 mask, u32 a, u32 b) {
+  u32 r;
+  asm("lop3.b32 %0, %1, %2, %3, 0xCA;" : "=r"(r) : "r"(mask), "r"(a), "r"(b));
+  return r;
+}
+
 // One half of a pair of 16-bit values, in both halves. As an operand of a multiply it is free.
 INLINE u32 broadcast(u32 pair, bool upper) {
   u16 low, high;
@@ -75,6 +82,13 @@ INLINE u32 narrow_pair(float low, float high) {
   return r;
 }
 
+// Two E4M3 bytes, rounded to nearest. From sm89 on.
+INLINE u32 narrow_to_e4m3(float low, float high) {
+  u16 r;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
+  return r;
+}
+
 // c[16, 8] += a[16, 16] b[16, 8]. With g = lane / 4 and t = lane % 4, a lane holds
 //   a0, a2: row g      a1, a3: row g + 8      b0, b1: column g
 //   a0, a1, b0: k = 2t, 2t + 1                a2, a3, b1: k = 2t + 8, 2t + 9
@@ -110,8 +124,6 @@ INLINE void stream_8_bytes(u32* to, const u8* from) {
 // Programmatic dependent launch lets a kernel start while the one before it still runs. Until
 // `wait_for_inputs` it may not read or write anything, as even the weights may be being written.
 // It may prefetch into L2, which every write passes through.
-
-INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" : : "l"(at)); }
 
 INLINE void let_next_kernel_start() {
 #if PDL

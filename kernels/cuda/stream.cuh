@@ -82,18 +82,14 @@ INLINE void load(Chunk& to, const Cursor& from) {
   }
 }
 
-// The scaled weights in word `index` of a lane's four. FP8 comes out in order. FP4 is cheapest as
-// the pairs (0, 4), (1, 5), (2, 6), (3, 7), whose codes are 16 bits apart already.
+// The scaled weights in word `index` of a lane's four. Only FP8 comes out in order.
 template <bool LARGE_SCALES>
 INLINE void decode(u32 (&pairs)[WORD_PAIRS], u32 word, u32 scales, int index) {
-  if constexpr (BITS == 4) {
-    UNROLL for (int i = 0; i < WORD_PAIRS; i += 2) {
-      pairs[i] = move_e2m1<0>(word >> 4 * i & 0x000F000F);
-      pairs[i + 1] = move_e2m1<4>(word >> 4 * i & 0x00F000F0);
-    }
-  } else {
-    UNROLL for (int i = 0; i < WORD_PAIRS; ++i) pairs[i] = move_e4m3(word, i);
-  }
+#if BITS == 4
+  move_e2m1(pairs, word);
+#else
+  UNROLL for (int i = 0; i < WORD_PAIRS; ++i) pairs[i] = move_e4m3(word, i);
+#endif
   UNROLL for (u32& pair : pairs) {
     if (SCALES == Scaling::e4m3) {
       pair = multiply_pairs<MMA_HALF>(pair, broadcast(e4m3_multipliers(scales, false), index / 2));
@@ -112,10 +108,8 @@ constexpr int X_TERMS = HALF && !MMA_HALF ? 2 : 1;
 
 // The activations that match `decode`'s pairs.
 INLINE void arrange(u32 (&terms)[X_TERMS][WORD_PAIRS], const uint4* x, int index) {
-  const u32* in_order = (const u32*)x + index * WORD_PAIRS;
   UNROLL for (int i = 0; i < WORD_PAIRS; ++i) {
-    u32 pair = in_order[i];
-    if (BITS == 4) pair = permute(in_order[i / 2], in_order[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
+    const u32 pair = BITS == 4 ? partners(x[index], i) : ((const u32*)x)[index * WORD_PAIRS + i];
     UNROLL for (int term = 0; term < X_TERMS; ++term) terms[term][i] = pair;
     if (X_TERMS == 1) continue;
     float low = widen<true>(pair), high = widen<true>(pair >> 16);

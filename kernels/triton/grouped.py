@@ -93,6 +93,7 @@ def _gather(
     PADDED_EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ARRANGED: tl.constexpr,
 ) -> None:
     """Program (i, j) works out tile i, and copies the j-th stretch of each of its rows."""
     tile = tl.program_id(0)
@@ -117,6 +118,9 @@ def _gather(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = (offset < count)[:, None] & (column < K)
     values = tl.load(hidden + (pair // TOP_K).to(tl.int64)[:, None] * hidden_stride + column, mask)
+    if ARRANGED:  # column 8t + 4e + i goes to 8i + 2t + e
+        values = values.reshape(TOKENS, COLUMNS // 32, 8, 4).trans(0, 1, 3, 2)
+        values = values.reshape(TOKENS, COLUMNS)
     tl.store(rows + row.to(tl.int64)[:, None] * K + column, values, mask)
 
 
@@ -153,8 +157,15 @@ def tile_tokens(pairs: int, experts: int, most: int, least: int = 16) -> int:
 
 
 def experts(
-    matmul: Matmul, height: int, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts
+    matmul: Matmul,
+    height: int,
+    hidden: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    block: Experts,
+    arranged: bool = False,
 ) -> Tensor:
+    """If `arranged`, the first product gets its columns in the order of cuda/arrange.cu."""
     hidden = hidden if hidden.stride(1) == 1 else hidden.contiguous()
     ids, weights = ids.contiguous(), weights.contiguous()
     top_k, pairs, count, k = ids.shape[1], ids.numel(), block.num_experts, hidden.shape[1]
@@ -169,7 +180,7 @@ def experts(
         columns = 8192 // height
         _gather[(most_tiles, triton.cdiv(k, columns))](
             *(hidden, rows, tiles, positions, order, starts, hidden.stride(0)),
-            *(k, top_k, count, triton.next_power_of_2(count), height, columns),
+            *(k, top_k, count, triton.next_power_of_2(count), height, columns, arranged),
         )
         if block.up is not None:
             rows = matmul(rows, block.first, block.activation, groups)

@@ -52,7 +52,42 @@ def _encode_e2m1(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _quantize(
+def _quantize_rows(
+    x: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    static: tl.tensor,
+    tiles: tl.tensor,
+    x_stride: tl.tensor,
+    K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """FP8 with one scale for the row, which is its own unless there is a `static` one."""
+    row = tl.program_id(0).to(tl.int64)
+    expert, used = owner_of(tiles, row, HEIGHT)
+    if not used:
+        return
+    x += row * x_stride
+    if static is None:
+        largest = tl.zeros((STEP,), tl.float32)
+        for first in tl.static_range(0, K, STEP):
+            column = first + tl.arange(0, STEP)
+            values = tl.load(x + column, mask=column < K, other=0.0).to(tl.float32)
+            largest = tl.maximum(largest, tl.abs(values))
+        scale = _fp8_scale(tl.max(largest))
+    else:
+        scale = tl.load(static + expert)
+    tl.store(scales + row, scale)
+    for first in tl.static_range(0, K, STEP):
+        column = first + tl.arange(0, STEP)
+        values = tl.load(x + column, mask=column < K, other=1.0)  # dividing a zero is slow
+        values = tl.div_rn(values.to(tl.float32), tl.broadcast_to(scale, values.shape))
+        tl.store(data + row * K + column, _encode_e4m3(values), mask=column < K)
+
+
+@triton.jit
+def _quantize_blocks(
     x: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -68,7 +103,7 @@ def _quantize(
     HEIGHT: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Program (i, j) takes the j-th STEP columns of row i. One STEP covers a per-token scale."""
+    """Program (i, j) takes the j-th STEP columns of row i."""
     row = tl.program_id(0).to(tl.int64)
     expert, used = owner_of(tiles, row, HEIGHT)
     if not used:
@@ -94,9 +129,7 @@ def _quantize(
         step = decode_e8m0(stored)
     else:
         step = _fp8_scale(largest)
-        if SCHEME == "fp8_tensor":
-            step = tl.broadcast_to(tl.load(static + expert), step.shape)
-        elif SCHEME == "fp8_group_ue8m0":
+        if SCHEME == "fp8_group_ue8m0":
             step = decode_e8m0(_ceil_e8m0(step))
         stored = step
 
@@ -134,8 +167,8 @@ def quantize(
     """`order` is that of the scales. By columns, each column starts on 16 bytes."""
     x = with_aligned_rows(x, x.itemsize)
     (m, k), fp4 = x.shape, scheme in ("nvfp4", "mxfp4")
-    block = BLOCKS.get(scheme, triton.next_power_of_2(k))
-    blocks, step = triton.cdiv(k, block), max(block, min(2048, triton.next_power_of_2(k)))
+    block, step = BLOCKS.get(scheme), min(2048, triton.next_power_of_2(k))
+    blocks = triton.cdiv(k, block) if block else 1
     kinds = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.uint8, "mxfp8": torch.uint8}
     dtype = kinds.get(scheme, torch.float32)
     if order == "tiles":  # the padding is read too
@@ -146,12 +179,18 @@ def quantize(
     else:
         scale = x.new_empty((m, blocks), dtype=dtype)
     data = x.new_empty((m, k // 2 if fp4 else k), dtype=torch.uint8 if fp4 else torch.float8_e4m3fn)
+    static = static if scheme in ("nvfp4", "fp8_tensor") else None
+    operands = x, data, scale, static, groups and groups.tiles, x.stride(0)
+    height = groups.height if groups else 0
     with torch.cuda.device_of(x):
-        _quantize[(m, triton.cdiv(k, step))](
-            *(x, data, scale, static, groups and groups.tiles, x.stride(0), *scale.stride()[:2]),
-            *(k, scheme, block, order == "tiles", groups.height if groups else 0, step),
-            num_warps=min(16, max(1, step // 512)),
-        )
+        if block is None:
+            _quantize_rows[(m,)](*operands, k, height, step, num_warps=max(1, step // 256))
+        else:
+            _quantize_blocks[(m, triton.cdiv(k, step))](
+                *(*operands, *scale.stride()[:2]),
+                *(k, scheme, block, order == "tiles", height, max(block, step)),
+                num_warps=max(1, step // 512),
+            )
     return Quantized(data, scale, static if scheme == "nvfp4" else None)
 
 

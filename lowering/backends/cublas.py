@@ -19,6 +19,7 @@ from fp4pass.kernels.operands import (
     Groups,
     Projection,
 )
+from fp4pass.kernels.widen import widen
 from fp4pass.lowering.problem import (
     Offer,
     Problem,
@@ -82,10 +83,8 @@ def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
     return [Offer("fp8_token", evidence("widened", target.arch), min_tokens=start, widens=True)]
 
 
-def _for_scheme(weight: Projection, scheme: str) -> Projection:
-    from fp4pass.kernels.triton.widen import widen
-
-    return widen(weight) if (weight.format, scheme) == (MXFP4, "fp8_token") else weight
+def _for_scheme(weight: Projection, scheme: str, arch: Arch) -> Projection:
+    return widen(weight, arch) if (weight.format, scheme) == (MXFP4, "fp8_token") else weight
 
 
 def _row_scales(weight: Projection) -> Tensor:
@@ -178,7 +177,7 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
 
 
 def fp8_linear(x: Fp8Input, weight: Projection, arch: Arch) -> Tensor:
-    weight = _with_dense_rows(_for_scheme(weight, x.scheme))
+    weight = _with_dense_rows(_for_scheme(weight, x.scheme, arch))
     if weight.format.block_k is None:
         return _fp8_rows(x, weight)
     return _add_bias(_fp8_blocks(x, weight), weight)
@@ -192,7 +191,7 @@ def experts(
     def matmul(
         x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups
     ) -> Tensor:
-        matrices = [_for_scheme(weight, scheme) for weight in matrices]
+        matrices = [_for_scheme(weight, scheme, arch) for weight in matrices]
         owners, counts = groups.tiles.T
         experts = torch.arange(block.num_experts, device=x.device)[:, None]
         ends = ((owners <= experts) & (counts > 0)).sum(1, dtype=torch.int32) * groups.height

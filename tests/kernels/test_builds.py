@@ -18,9 +18,9 @@ from helpers import (
 )
 from offline import compiling_for
 
-from fp4pass.kernels import driver, hopper, nvrtc, stream
+from fp4pass.kernels import driver, hopper, nvrtc, stream, widen
 from fp4pass.kernels.operands import Fused, Norm
-from fp4pass.kernels.triton import attention, scaled, weight_only, widen
+from fp4pass.kernels.triton import attention, scaled, weight_only
 from fp4pass.lowering.backends import triton as triton_backend
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.problem import Problem
@@ -86,7 +86,13 @@ def test_stream(arch, format, dtype, launched, tmp_path):
     x, row = torch.empty(4, 4096, dtype=dtype), projection(random_weight(format, 1, 4096))
     weight = row._replace(data=row.data.expand(2112, -1))
     stream.fused(x, Fused([weight, weight], Norm(x[0], 1e-6), "silu", x[:, :2112]), arch)
-    assert [kernel.name for kernel in launched] == ["project", "project", "combine", "fused"]
+    if arch.name in ("sm80", "sm120") or (arch.name, format) == ("sm90", "nvfp4") or TEST_ALL:
+        block = experts_block(random_experts(format, 2, 512, 256))
+        stream.experts(x[:1, :512], *random_routing(1, 2, 2), block, arch)
+        assert [kernel.name for kernel in launched[5:]] == ["project", "combine"]
+    names = [kernel.name for kernel in launched[:5]]
+    assert names == ["project", "gather", "gather", "weigh", "fused"]
+    assert launched.pop(3).build()
     in_bf16 = dtype == BF16 or FORMATS[format].is_mx
     for kernel in launched:
         if arch.name == "sm110" and installed_toolchain().ptxas < arch.min_cuda:
@@ -125,7 +131,7 @@ def test_hopper_pipeline(format, dtype, tokens, launched, tmp_path):
     arch = ARCHS["sm90"]
     with mock.patch.object(triton.JITFunction, "run"):  # the sort, which test_triton compiles
         run_both_ops(hopper, format, dtype, tokens, arch, n=4096)
-    assert len(launched) == 3
+    assert launched.pop(0).build() and len(launched) == 3
     for kernel in launched:
         code, shared = disassemble(kernel, tmp_path)
         assert f"HGMMA.64x{kernel.macros['TOKENS']}x16.F32" in code
@@ -152,11 +158,10 @@ def test_triton(arch, format, dtype):
 
 
 @pytest.mark.parametrize("name", ["sm89", "sm90"])
-def test_widening_moves_whole_vectors(name):
-    with compiling_for(ARCHS[name]) as kernels:
-        widen.widen(projection(random_weight("mxfp4", 2, 16, 2880)))
-    (kernel,) = kernels
-    assert "st.global.v4.b32" in kernel.asm["ptx"] and "ld.global.v4.b32" in kernel.asm["ptx"]
+def test_widening_moves_whole_vectors(name, launched, tmp_path):
+    widen.widen(projection(random_weight("mxfp4", 2, 16, 2880)), ARCHS[name])
+    code, _ = disassemble(*launched, tmp_path)
+    assert "STG.E.128" in code and re.search(r"LDG\S*\.128", code) and "E4M3" in code
 
 
 @pytest.mark.parametrize("arch", [a for a in GPUS if a.has("bf16")], ids=lambda arch: arch.name)

@@ -34,12 +34,15 @@ def test_matches_the_reference(kernel, format):
 def test_activations_and_biases(kernel, activation):
     """Inputs this large pass both of gpt-oss's clamps."""
     block = block_of("nvfp4", 4, 128, 64, activation, bias=True)
-    ids, weights = random_routing(5, 4, 2)
-    check(kernel, 8 * halves(5, 128), ids.int(), weights.to(kernel.dtype), block)
+    for tokens in (2, 5):
+        ids, weights = random_routing(tokens, 4, 2)
+        check(kernel, 8 * halves(tokens, 128), ids.int(), weights.to(kernel.dtype), block)
 
 
 def test_gpt_oss_width(kernel):
-    check(kernel, halves(4, 96), *random_routing(4, 3, 2), block_of("mxfp4", 3, 96, 2880))
+    block = block_of("mxfp4", 3, 96, 2880)
+    for tokens in (1, 4):
+        check(kernel, halves(tokens, 96), *random_routing(tokens, 3, 2), block)
 
 
 @pytest.mark.parametrize("routing", ["one expert", "repeated", "out of range", "crowded"])
@@ -57,6 +60,13 @@ def test_routings(kernel, routing):
     block, hidden = block_of("nvfp4", 6, 288, 160), halves(tokens, 288)
     first = check(kernel, hidden, ids, weights, block)
     assert torch.equal(kernel.experts(hidden, ids, weights, block), first)
+    check(kernel, hidden[:2], ids[:2], weights[:2], block)
+
+
+def test_more_experts_than_picks(kernel):
+    ids, weights = random_routing(9, 40, 3)
+    ids[:, 0], ids[4, 1] = 39, 40
+    check(kernel, halves(9, 64), ids, weights, block_of("nvfp4", 40, 64, 32))
 
 
 def test_more_slots_than_warps(kernel):
@@ -65,7 +75,8 @@ def test_more_slots_than_warps(kernel):
 
 def test_a_single_projection(kernel):
     block = Experts(None, None, block_of("nvfp4", 6, 288, 160, bias=True).down, "")
-    check(kernel, halves(9, 160), *random_routing(9, 6, 3), block)
+    for tokens in (1, 9):
+        check(kernel, halves(tokens, 160), *random_routing(tokens, 6, 3), block)
 
 
 def test_offsets_past_2_to_the_31(kernel):

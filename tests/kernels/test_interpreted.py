@@ -12,7 +12,6 @@ import pytest
         "test_linear.py",
         "test_experts.py",
         "test_field_faults.py",
-        "test_widen.py",
         "test_attend.py",
         pytest.param(
             "test_field_faults.py::test_gate_and_up_are_not_swapped", marks=pytest.mark.quick

@@ -22,12 +22,13 @@ from fp4pass.kernels import driver, nvrtc
 HERE = Path(__file__).parent
 needs_gcc = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 _COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+_COMPILE += ["-fno-gnu-unique"]  # or all kernels would share a helper's shared memory
 _CHECK_ACCESSES = [
     "-fsanitize=kernel-address",
     "--param=asan-instrumentation-with-call-threshold=0",
 ]
 _MAIN = """
-extern char __start_shared_memory[], __stop_shared_memory[];
+__attribute__((weak)) extern char __start_shared_memory[], __stop_shared_memory[];
 extern "C" {{
 char* shared[] = {{__start_shared_memory, __stop_shared_memory}};
 extern const char constant[] = "";

@@ -49,7 +49,15 @@ inline u32 __ballot_sync(u32, bool vote) {
 inline bool __any_sync(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
 inline void __syncwarp() { exchange({}); }
 
+inline u32 __reduce_max_sync(u32, u32 value) {
+  const Post* all = exchange({value});
+  for (int lane = 0; lane < 32; ++lane) value = max(value, all[lane][0]);
+  return value;
+}
+
 inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+inline u32 select_bits(u32 mask, u32 a, u32 b) { return a & mask | b & ~mask; }
 
 inline u32 permute(u32 a, u32 b, u32 selector) {
   u32 r = 0;
@@ -70,6 +78,20 @@ u32 narrow_pair(float low, float high) {
   return narrow<FP16>(low) | u32(narrow<FP16>(high)) << 16;
 }
 
+// For values that are not negative. It passes each midpoint, and a tie if that leads to an even code.
+inline u32 narrow_to_e4m3(float low, float high) {
+  const auto size = [](int code) { return code < 8 ? code / 512.f : (8 + code % 8 << code / 8) / 1024.f; };
+  const auto nearest = [&](float value) {
+    u32 code = 0;
+    for (int next = 1; next < 0x7F; ++next) {
+      const float midpoint = (size(next - 1) + size(next)) / 2;
+      code += value > midpoint || (value == midpoint && next % 2 == 0);
+    }
+    return code;
+  };
+  return nearest(low) | nearest(high) << 8;
+}
+
 template <bool FP16>
 u32 multiply_pairs(u32 a, u32 b) {
   return narrow_pair<FP16>(widen<FP16>(a) * widen<FP16>(b), widen<FP16>(a >> 16) * widen<FP16>(b >> 16));
@@ -86,7 +108,6 @@ inline void stream_bytes(u32* to, const u8* from, int size) {
 }
 inline void stream_16_bytes(u32* to, const u8* from) { stream_bytes(to, from, 16); }
 inline void stream_8_bytes(u32* to, const u8* from) { stream_bytes(to, from, 8); }
-inline void prefetch(const void* at) { check_access(at, 1, false); }
 
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {}

@@ -1,0 +1,83 @@
+// out[p] = activate(gate[ids[p]](x[p / SLOTS]), up[ids[p]](x[p / SLOTS])) for (token, slot) pairs p,
+// reading an expert once for all the pairs that pick it. The down projection is `up` alone.
+//
+// There are so few pairs that nothing is sorted: each block looks through all the ids. It takes ROWS
+// outputs of one expert, and its warps split K. Blocks are numbered by expert if BY_EXPERT, and else
+// by pair, of which the first to name an expert does the work.
+//
+// Macros: GATED, PAIRS (the most), SLOTS, BY_EXPERT.
+#include "routing.cuh"
+#include "stream.cuh"
+
+constexpr int MATRICES = GATED ? 2 : 1;  // groups alternate between up and gate
+constexpr int ROWS = 8 * GROUPS / MATRICES, TOKENS = 8 * TOKEN_TILES;
+
+struct Arguments {
+  const u16* x;  // [pairs / SLOTS, K]
+  i64 x_stride;
+  u16* out;  // [pairs, N]
+  i64 pairs;
+  const ID* ids;
+  Weight weights[MATRICES];
+};
+
+// The warp lists the pairs that pick `expert`, in order, and counts them.
+INLINE int list_pairs(u16 (&list)[PAIRS], const Arguments& args, ID expert) {
+  const u32 lane = threadIdx.x % 32, lower_lanes = (1u << lane) - 1;
+  ID ids[PAIRS / 32];
+  UNROLL for (int i = 0; i < PAIRS / 32; ++i) {
+    ids[i] = 32 * i + lane < args.pairs ? args.ids[32 * i + lane] : -1;
+  }
+  int count = 0;
+  UNROLL for (int i = 0; i < PAIRS / 32; ++i) {
+    const u32 picks = __ballot_sync(~0u, ids[i] == expert);
+    if (ids[i] == expert) list[count + __popc(picks & lower_lanes)] = 32 * i + lane;
+    count += __popc(picks);
+  }
+  __syncwarp();
+  return count;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) gather(const Arguments args) {
+  __shared__ u16 lists[WARPS][PAIRS];
+  __shared__ Partials<TOKENS> partials;
+  const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int first_row = blockIdx.x % ceil_div(N, ROWS) * ROWS, number = blockIdx.x / ceil_div(N, ROWS);
+
+  let_next_kernel_start();
+  wait_for_inputs();
+  const ID expert = BY_EXPERT ? number : args.ids[number];
+  auto& list = lists[warp];
+  const int count = list_pairs(list, args, expert);
+  if (!is_expert(expert) || (!BY_EXPERT && list[0] != number)) return;
+
+  NO_UNROLL for (int first = 0; first < count; first += TOKENS) {
+    const int tokens = min(TOKENS, count - first);
+    Cursor cursor;
+    UNROLL for (int group = 0; group < GROUPS; ++group) {
+      const int row = first_row + group / MATRICES * 8 + g;
+      cursor.set_row(group, args.weights[group % MATRICES], expert, row);
+    }
+    UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) {
+      cursor.x[tile] = args.x + list[first + min(8 * tile + g, tokens - 1)] / SLOTS * args.x_stride;
+      cursor.has_token[tile] = 8 * tile + g < tokens;
+    }
+
+    const int row = threadIdx.x % ROWS;  // the output that this thread finishes
+    Finish finish[MATRICES];
+    UNROLL for (int i = 0; i < MATRICES; ++i) {
+      finish[i] = Finish(args.weights[i], expert, min(first_row + row, N - 1));
+    }
+    Sums sums = {};
+    accumulate<WARPS>(sums, cursor, warp);
+    if (first) __syncthreads();  // the last turn's partials have been read
+    share(partials, sums, warp, g, t, tokens);
+
+    constexpr int TOKENS_AT_ONCE = THREADS / ROWS;
+    if (threadIdx.x >= TOKENS_AT_ONCE * ROWS || first_row + row >= N) continue;
+    NO_UNROLL for (int token = threadIdx.x / ROWS; token < tokens; token += TOKENS_AT_ONCE) {
+      const float value = output_of(partials, finish, token, row);
+      args.out[i64(list[first + token]) * N + first_row + row] = narrow<HALF>(value);
+    }
+  }
+}
