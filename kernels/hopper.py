@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     tokens: int
     consumers: int  # warpgroups that multiply
     resident: int = 1  # blocks that must fit a multiprocessor together
+    arranged: bool = False  # x is in the order of cuda/arrange.cu
 
     @property
     def rows(self) -> int:
@@ -58,14 +59,11 @@ def pipeline_kernel(
     stages = min(8, (chip.shared_memory // tile.resident - 1024) // stage_bytes)
     macros = {
         **shape.macros(chip),
-        **{name.upper(): value for name, value in tile._asdict().items()},
+        **{name.upper(): int(value) for name, value in tile._asdict().items()},
         **_wgmma_macros(tile.tokens, shape.dtype),
         "STAGES": stages,
         "SHARED_BYTES": stages * stage_bytes,
         "ARRANGED_OUTPUT": int(shape.activation != "none"),
-        "MXB": 1,
-        "BATCH": 2,
-        "INFLIGHT": 1,
         "GATED": int(gated),
         "GROUPED": int(grouped),
         "SCALE_UNIT": f"u{8 * scale_unit}",
@@ -99,7 +97,10 @@ def _scale_unit(weight: Projection) -> int:
 def dense_tile(tokens: int, n: int, k: int, sms: int) -> Tile:
     """Decoding costs the same for any height of tile, so tiles are as tall as the tokens allow."""
     if tokens <= 64:
-        return Tile(max(16, 1 << (tokens - 1).bit_length()), 1, resident=2)
+        height = max(16, 1 << (tokens - 1).bit_length())
+        # Arranging x is a launch of 3 microseconds, which takes about a sixth off the rest.
+        is_long = n * k >= sms << 20
+        return Tile(height, 2, arranged=True) if is_long else Tile(height, 1, resident=2)
     # With little work for each multiprocessor, adding up tall tiles' parts costs more than that.
     steps = -(-tokens // 256) * -(-n // 128) * -(-k // STEP)
     token_tiles = -(-tokens // (256 if steps >= 16 * sms else 128))
@@ -107,7 +108,8 @@ def dense_tile(tokens: int, n: int, k: int, sms: int) -> Tile:
 
 
 def grouped_tile(tokens: int) -> Tile:
-    return Tile(tokens, 2, resident=2 if tokens <= 32 else 1)
+    """The experts' rows are copied anyway, so arranging them is free."""
+    return Tile(tokens, 4 if tokens <= 64 else 2, arranged=True)
 
 
 def split(tiles: int, steps: int, slots: int) -> Split:
@@ -130,8 +132,7 @@ def _launch(
     tile: Tile,
     chip: Chip,
 ) -> Tensor:
-    """`x` is in the order of cuda/arrange.cu."""
-    matrices = [prepare(w, x.dtype, 16) for w in matrices]
+    x, matrices = with_aligned_rows(x, 16), [prepare(w, x.dtype, 16) for w in matrices]
     first, tokens, rows = matrices[0], x.shape[0], tile.rows // len(matrices)
     shape = Shape(first.format, first.n, first.k, x.dtype, first.tiled, activation)
     unit = min(map(_scale_unit, matrices))
@@ -162,7 +163,8 @@ def _launch(
 
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
     tile = dense_tile(x.shape[0], weight.n, weight.k, multiprocessors(x.device))
-    return _launch(_arrange(x, weight.format, chip), [weight], "none", None, tile, chip)
+    x = _arrange(x, weight.format, chip) if tile.arranged else x
+    return _launch(x, [weight], "none", None, tile, chip)
 
 
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:

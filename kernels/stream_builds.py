@@ -65,8 +65,8 @@ def choose_tile(
         groups, warps, resident = _MOST_GROUPS, 4, 3
     else:
         groups, warps, resident = 2, 4, 4
-    if tokens > 8 and groups == _MOST_GROUPS:  # 16 warps of these would spill registers
-        warps = min(warps, 8)
+    if tokens > 8 and groups >= 5:  # 16 warps of these would spill registers
+        warps = min(warps, 12)
     room_for_two = tokens <= 8 and (groups <= 3 or warps == 4)  # in the registers
     warps = min(warps, max(2, next_power_of_2(chunks)))
     return Tile(groups, warps, 2 if room_for_two and chunks > warps else 1, resident)

@@ -1,8 +1,8 @@
 // Puts activations in the order in which pipeline.cu decodes its weights.
 //
 // Of each 32 columns, lane t decodes word t. Its pair i, columns 8t + i and 8t + i + 4, goes into
-// wgmma's operand at the places 8i + 2t and 8i + 2t + 1. Decoding in the natural order instead would
-// take twice the logic for every weight.
+// wgmma's operand at the places 8i + 2t and 8i + 2t + 1. Decoding in the natural order instead takes
+// 12 logic instructions for a word, and not 7.
 //
 // Macros: K, THREADS.
 #include "decode.cuh"

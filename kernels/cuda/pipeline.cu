@@ -4,11 +4,12 @@
 // from registers: they are decoded on their way from shared memory and never stored expanded.
 // One warpgroup fills a ring of stages, each 128 columns deep, and the others multiply.
 //
-// x comes in the order of arrange.cu. With ARRANGED_OUTPUT the result does too, for a next product.
+// If ARRANGED, x comes in the order of arrange.cu, which makes decoding cheaper. With ARRANGED_OUTPUT
+// the result is in that order, for a next product.
 //
-// Macros: ARRANGED_OUTPUT, TOKENS (in a tile), CONSUMERS (warpgroups, each with 64 rows of A),
-// STAGES, RESIDENT (blocks on a multiprocessor), GATED, GROUPED, SCALE_UNIT (the type in which
-// scales can be loaded), SHARED_BYTES.
+// Other macros: TOKENS (in a tile), CONSUMERS (warpgroups, each with 64 rows of A), STAGES, RESIDENT
+// (blocks on a multiprocessor), GATED, GROUPED, SCALE_UNIT (the type in which scales can be loaded),
+// SHARED_BYTES.
 #include "schedule.cuh"
 #include "weight.cuh"
 
@@ -74,8 +75,7 @@ struct StoredScales {
       return make_uint4(e4m3_multipliers(even, false), e4m3_multipliers(even, true),
                         e4m3_multipliers(odd, false), e4m3_multipliers(odd, true));
     }
-    static_assert(SCALES == Scaling::e4m3 || LARGEST_E8M0 >= 0x7F);
-    const bool has_room = MXB && (bytes & 0x80808080) == 0;
+    const bool has_room = (bytes & 0x80808080) == 0;  // then all are under LARGEST_E8M0
     const auto pair = [&](u32 selector) {
       const u32 exponents = permute(bytes, 0, selector) + (has_room ? both_halves(DEFICIT) : 0);
       return __vmaxu2(exponents << 7, both_halves(0x40));  // 2^-127 is the top bit of the mantissa
@@ -134,51 +134,83 @@ INLINE void produce(Shared& shared, const Arguments& args, int warp) {
   }
 }
 
-// A lane's share of one row's step: word t of each 32 columns.
+// A lane's share of one row's step. Of each stretch of 32 columns it needs four pairs, at the places
+// 8i + 2t and 8i + 2t + 1. Those are word t if ARRANGED, and else byte t of each word i.
 struct RowStep {
-  u32 words[4], scales[4];
+  u32 words[4][2];  // if not ARRANGED, two bytes in each, at bits 0 and 16
+  u32 scales[4];
 
   INLINE RowStep(const Stage& stage, int which, int warp) {
-    const int lane = threadIdx.x % 32, matrix = which % MATRICES;
-    const int named = row_of(which, warp, lane % 8), own = row_of(which, warp, lane / 4);
-    load_matrices(words, &stage.data[matrix][named][lane / 8 ^ named / 2 % 4]);
-    const uint4& all = stage.scales[matrix][own];
-    if (SCALES == Scaling::e4m3) *(uint2*)scales = ((const uint2*)&all)[lane % 4 / 2];
-    if (SCALES == Scaling::e8m0) *(uint4*)scales = all;
+    const int lane = threadIdx.x % 32, t = lane % 4, matrix = which % MATRICES;
+    const int own = row_of(which, warp, lane / 4), named = row_of(which, warp, lane % 8);
+    u32 whole[4];
+    if (ARRANGED) load_matrices(whole, &stage.data[matrix][named][lane / 8 ^ named / 2 % 4]);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (ARRANGED) {
+        words[i][0] = whole[i];
+      } else {
+        const uint4 all = stage.data[matrix][own][i ^ own / 2 % 4];
+        words[i][0] = permute(all.x, all.y, 0x0400 + 0x0101 * t);
+        words[i][1] = permute(all.z, all.w, 0x0400 + 0x0101 * t);
+      }
+    }
+    const uint4& multipliers = stage.scales[matrix][own];
+    if (ARRANGED && SCALES == Scaling::e4m3) {
+      *(uint2*)scales = ((const uint2*)&multipliers)[t / 2];
+    } else {
+      *(uint4*)scales = multipliers;
+    }
   }
+
+  INLINE void move(u32 (&pairs)[4], int stretch) const {
+    if (ARRANGED) return move_e2m1(pairs, words[stretch][0]);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      u32 crossed[4];  // the first codes of both bytes, then the second ones
+      move_e2m1(crossed, words[stretch][i]);
+      pairs[2 * i] = permute(crossed[0], crossed[1], 0x5410);
+      pairs[2 * i + 1] = permute(crossed[0], crossed[1], 0x7632);
+    }
+  }
+
+  INLINE u32 multiplier(int stretch, int pair) const {
+    const int block = !ARRANGED && SCALES == Scaling::e4m3 ? pair / 2 : 0;
+    return broadcast(scales[2 * block + stretch / 2], stretch % 2);
+  }
+
+  INLINE u32 first_multiplier() const { return SCALES == Scaling::e8m0 ? scales[2] : pair_of_powers(0); }
 };
 
 using Sums = float[TOKENS / 2];
 
-// Each batch of the step's words is decoded while the one before it is being multiplied.
+// Each half of the step is decoded while the half before it is being multiplied.
 template <typename Callback>
 INLINE void multiply(Sums& sums, const Stage& stage, int warp, Callback earlier_stages_done) {
-  const u32 x = uniform(shared_address(stage.x) / 16);  // or each wgmma waits for its own copy
+  const u32 x = uniform(shared_address(stage.x) / 16);  // or each wgmma would wait for its own copy
   const RowStep rows[2] = {{stage, 0, warp}, {stage, 1, warp}};
-  const bool twice = SCALES == Scaling::e8m0 &&
-                     (!MXB || __any_sync(~0u, (rows[0].scales[2] | rows[1].scales[2]) != pair_of_powers(0)));
-  UNROLL for (int first = 0; first < 4; first += BATCH) {
-    u32 pairs[2 * BATCH][4];  // [2 * word + row]
-    UNROLL for (int i = 0; i < 2 * BATCH; ++i) move_e2m1(pairs[i], rows[i % 2].words[first + i / 2]);
+  const bool large = (rows[0].first_multiplier() | rows[1].first_multiplier()) != pair_of_powers(0);
+  const bool twice = SCALES == Scaling::e8m0 && __any_sync(~0u, large);
+  UNROLL for (int half = 0; half < 2; ++half) {
+    u32 pairs[4][4];  // [2 * stretch + row]
+    UNROLL for (int i = 0; i < 4; ++i) rows[i % 2].move(pairs[i], 2 * half + i / 2);
     if (twice) {
-      UNROLL for (int i = 0; i < 2 * BATCH; ++i) {
-        UNROLL for (u32& pair : pairs[i]) pair = multiply_pairs<false>(pair, rows[i % 2].scales[2]);
+      UNROLL for (int i = 0; i < 16; ++i) {
+        u32& pair = pairs[i / 4][i % 4];
+        pair = multiply_pairs<false>(pair, rows[i / 4 % 2].first_multiplier());
       }
     }
-    u32 a[2 * BATCH][4];
-    UNROLL for (int i = 0; i < 8 * BATCH; ++i) {
-      const int word = first + i / 8, row = i % 2;
-      const u32 scale = broadcast(rows[row].scales[word / 2], word % 2);
-      pin(a[i / 4][i % 4] = multiply_pairs<HALF>(pairs[i / 8 * 2 + row][i / 2 % 4], scale));
+    u32 a[4][4];
+    UNROLL for (int i = 0; i < 16; ++i) {
+      const int stretch = i / 8, pair = i / 2 % 4, row = i % 2;
+      const u32 multiplier = rows[row].multiplier(2 * half + stretch, pair);
+      pin(a[i / 4][i % 4] = multiply_pairs<HALF>(pairs[2 * stretch + row][pair], multiplier));
     }
     wgmma_begin();
-    UNROLL for (int i = 0; i < 2 * BATCH; ++i) {
-      const int column = 32 * first + 16 * i;
-      wgmma(sums, a[i], b_descriptor(x + column / 64 * sizeof(stage.x[0]) / 16 + column % 64 / 8));
+    UNROLL for (int i = 0; i < 4; ++i) {
+      wgmma(sums, a[i], b_descriptor(x + half * sizeof(stage.x[0]) / 16 + 2 * i));
     }
     wgmma_commit();
-    wgmma_wait<INFLIGHT>();
-    if (first == BATCH * (INFLIGHT - 1)) earlier_stages_done();
+    wgmma_wait<1>();
+    if (half == 0) earlier_stages_done();
   }
 }
 

@@ -62,8 +62,8 @@ def _has_pipeline(problem: Problem, arch: Arch) -> bool:
 def _few_tokens(problem: Problem) -> int:
     if problem.op == "linear":
         return 16
-    # Sorting pays from about two tokens for each expert.
-    return max(2, min(2 * problem.num_experts, stream.MOST_PAIRS) // problem.top_k)
+    # Sorting pays from about four tokens for each expert.
+    return max(2, min(4 * problem.num_experts, stream.MOST_PAIRS) // problem.top_k)
 
 
 def _kernels(problem: Problem, tokens: int, arch: Arch) -> Kernels:

@@ -131,7 +131,7 @@ def test_hopper_pipeline(format, dtype, tokens, launched, tmp_path):
     arch = ARCHS["sm90"]
     with mock.patch.object(triton.JITFunction, "run"):  # the sort, which test_triton compiles
         run_both_ops(hopper, format, dtype, tokens, arch, n=4096)
-    assert launched.pop(0).build() and len(launched) == 3
+    assert len(launched) == 3
     for kernel in launched:
         code, shared = disassemble(kernel, tmp_path)
         assert f"HGMMA.64x{kernel.macros['TOKENS']}x16.F32" in code
