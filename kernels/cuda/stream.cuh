@@ -47,10 +47,13 @@ struct Cursor {
 // group has a spare one below it.
 using Sums = float[TOKEN_TILES][GROUPS + GROUPS % 2][2];
 
-// A lane's part of one chunk. What lies past the end of the row is zero.
+// A lane's part of one chunk, and the activations for it. What lies past the end of the row is zero.
 struct Chunk {
   u32 data[GROUPS][4];
   u32 scales[GROUPS];
+};
+
+struct Inputs {
   uint4 x[TOKEN_TILES][LANE_K / 8];
 };
 
@@ -74,6 +77,10 @@ INLINE void load(Chunk& to, const Cursor& from) {
     }
     to.scales[group] = load_scales(from, group);
   }
+}
+
+INLINE void load(Inputs& to, const Cursor& from) {
+  if (K % (4 * LANE_K) != 0) to = {};
   UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) {
     if (!from.has_token[tile]) continue;
     UNROLL for (int i = 0; i < LANE_K / 8; ++i) {
@@ -122,10 +129,10 @@ INLINE void arrange(u32 (&terms)[X_TERMS][WORD_PAIRS], const uint4* x, int index
 }
 
 template <bool LARGE_SCALES>
-INLINE void multiply(Sums& sums, const Chunk& chunk) {
+INLINE void multiply(Sums& sums, const Chunk& chunk, const Inputs& in) {
   UNROLL for (int word = 0; word < 4; ++word) {
     u32 x[TOKEN_TILES][X_TERMS][WORD_PAIRS];
-    UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) arrange(x[tile], chunk.x[tile], word);
+    UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) arrange(x[tile], in.x[tile], word);
     UNROLL for (int group = 0; group < GROUPS; group += 2) {
       u32 a[2][WORD_PAIRS] = {};
       UNROLL for (int i = 0; i < 2 && group + i < GROUPS; ++i) {
@@ -143,10 +150,10 @@ INLINE void multiply(Sums& sums, const Chunk& chunk) {
   }
 }
 
-INLINE void consume(Sums& sums, const Chunk& chunk) {
+INLINE void consume(Sums& sums, const Chunk& chunk, const Inputs& in) {
   if (SCALES == Scaling::block) {
     Sums unscaled = {};
-    multiply<false>(unscaled, chunk);
+    multiply<false>(unscaled, chunk, in);
     UNROLL for (int group = 0; group < GROUPS; ++group) {
       // Lane t = 0 is within the row even where the last chunk is partial.
       const float scale = __uint_as_float(__shfl_sync(~0u, chunk.scales[group], 0, 4));
@@ -159,26 +166,37 @@ INLINE void consume(Sums& sums, const Chunk& chunk) {
   u32 largest = 0;
   UNROLL for (u32 scale : chunk.scales) largest = max(largest, scale);
   if (SCALES == Scaling::e8m0 && __any_sync(~0u, largest > LARGEST_E8M0)) {
-    multiply<true>(sums, chunk);
+    multiply<true>(sums, chunk, in);
   } else {
-    multiply<false>(sums, chunk);
+    multiply<false>(sums, chunk, in);
   }
 }
 
+template <int STEP, typename Slot>
+INLINE void refill(Slot& slot, Cursor& cursor, int chunk) {
+  if (chunk < CHUNKS) load(slot, cursor);
+  cursor.advance(4 * LANE_K * STEP);
+}
+
 // Adds chunks first, first + STEP, ... to `sums`.
+//
+// Weights and activations are refilled apart. The assembler then predicates the loads instead of
+// branching over them, and so can start each as soon as its registers are free.
 template <int STEP>
 INLINE void accumulate(Sums& sums, Cursor cursor, int first) {
-  Chunk ring[DEPTH] = {};
-  const auto refill = [&](Chunk& slot, int chunk) {
-    if (chunk < CHUNKS) load(slot, cursor);
-    cursor.advance(4 * LANE_K * STEP);
-  };
+  Chunk weights[DEPTH] = {};
+  Inputs inputs[DEPTH] = {};
   cursor.advance((4 * first + threadIdx.x % 4) * LANE_K);
-  UNROLL for (int i = 0; i < DEPTH; ++i) refill(ring[i], first + i * STEP);
+  Cursor input_cursor = cursor;
+  UNROLL for (int i = 0; i < DEPTH; ++i) {
+    refill<STEP>(weights[i], cursor, first + i * STEP);
+    refill<STEP>(inputs[i], input_cursor, first + i * STEP);
+  }
   NO_UNROLL for (int chunk = first; chunk < CHUNKS;) {
     UNROLL for (int i = 0; i < DEPTH; ++i, chunk += STEP) {
-      if (i == 0 || chunk < CHUNKS) consume(sums, ring[i]);
-      refill(ring[i], chunk + DEPTH * STEP);
+      if (i == 0 || chunk < CHUNKS) consume(sums, weights[i], inputs[i]);
+      refill<STEP>(weights[i], cursor, chunk + DEPTH * STEP);
+      refill<STEP>(inputs[i], input_cursor, chunk + DEPTH * STEP);
     }
   }
 }
