@@ -11,9 +11,12 @@ because its routers all but tie, so that is measured too.
 import argparse
 import contextlib
 import gc
+import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -172,9 +175,18 @@ def prefill_rate(model: Any, length: int) -> float:
     return length / (time.perf_counter() - start)
 
 
+@contextlib.contextmanager
+def fresh_kernel_cache() -> Iterator[None]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, FP4PASS_CACHE_DIR=folder),
+    ):
+        yield
+
+
 def measure(model: Any, run: Run, count: int) -> dict[str, float]:
     prompt = torch.arange(1, PROMPT + 1, device=model.device)[None]
-    with fresh_cache():
+    with fresh_cache(), fresh_kernel_cache():
         torch.compiler.reset()
         if prompt.is_cuda:
             torch.cuda.reset_peak_memory_stats()
@@ -185,7 +197,9 @@ def measure(model: Any, run: Run, count: int) -> dict[str, float]:
         figures["warm s"] = warm_compile_seconds(model, run, prompt, count)
     behind, noise = regrets(model, prompt, tokens)
     if not behind < MAX_REGRET + min(1.5 * noise, MAX_NOISE):
-        raise SystemExit(f"the answer is wrong: its regret is {behind:.2f}, and noise's {noise:.2f}")
+        raise SystemExit(
+            f"the answer is wrong: its regret is {behind:.2f}, and noise's {noise:.2f}"
+        )
     return {**figures, "regret": behind, "of noise": noise}
 
 

@@ -25,7 +25,8 @@ class Decoder:
     def __init__(
         self, model: Any, max_length: int, *, compile: bool = True, **options: Any
     ) -> None:
-        _check_model(model)
+        if refusal := refuse_model(model):
+            raise Error(refusal)
         _check_count("max_length", max_length)
         self._model, self._max_length = model, max_length
         self._cache = _static_cache(model.config, max_length)
@@ -155,16 +156,18 @@ def _static_cache(config: Any, max_length: int) -> Any:
     return cache
 
 
-def _check_model(model: Any) -> None:
+def refuse_model(model: Any) -> str | None:
+    """Why a `Decoder` cannot take the model, if it cannot."""
     from transformers import GenerationMixin
 
     name = type(model).__name__
     if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:  # type: ignore[attr-defined]
-        raise Error(f"Decoder takes a causal language model of transformers, not {name}")
+        return f"Decoder takes a causal language model of transformers, not {name}"
     taken = inspect.signature(model.forward).parameters  # type: ignore[attr-defined]
     for argument in ("position_ids", cache_keyword(model), "logits_to_keep"):
         if argument not in taken:
-            raise Error(f"{name} takes no {argument}, which Decoder needs; use its generate()")
+            return f"{name} takes no {argument}, which Decoder needs; use its generate()"
+    return None
 
 
 def _check_count(name: str, value: object) -> None:

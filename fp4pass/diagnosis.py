@@ -1,13 +1,15 @@
 """Runs every kernel that is legal on a device against the reference."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fp4pass import samples
+from fp4pass import ops, samples
 from fp4pass.calls import Call, ExpertsCall, FusedCall, LinearCall
 from fp4pass.kernels.operands import Experts, Fused, Norm
 from fp4pass.lowering import fusion, providers
@@ -20,7 +22,9 @@ from fp4pass.modules import QuantLinear
 
 _USUAL_SCHEMES = {"fp8_channel": "fp8_token", "fp8_block": "fp8_group"}  # else the format's name
 _INPUT_SCALES = {"nvfp4": 0.004, "fp8_tensor": 0.03}
-_TOKENS = (1, 160)  # on both sides of each backend's own thresholds
+# Between each backend's own thresholds. The error of a single token varies too much to judge by,
+# so calls of one size are judged together.
+_TOKENS = (*[1] * 16, *[5] * 4, 160)
 # Rounding to bf16 costs about 0.003. Experts round their hidden activations before quantizing them,
 # which moves a few codes by a whole step.
 _LINEAR_BOUND, _EXPERTS_BOUNDS = 0.008, {"16bit": 0.01, "fp8": 0.025, "fp4": 0.08}
@@ -63,6 +67,9 @@ def checks(device: torch.device) -> Iterator[Check]:
                     run = functools.partial(_fused_error, calls[0], name)
                     fused.append(Check(name, "fused", format, offer, run))
     yield from fused
+    if fusion.takes_attention(dtype, 4, 128, target):
+        offer = Offer("16bit", fusion.attention_evidence(target.arch))
+        yield Check("triton", "attend", "", offer, functools.partial(_attention_error, device))
 
 
 def _calls(format: str, scheme: str, dtype: torch.dtype, device: torch.device) -> list[list[Call]]:
@@ -79,12 +86,20 @@ def _calls(format: str, scheme: str, dtype: torch.dtype, device: torch.device) -
 
 
 def _error(calls: list[Call], backend: str, offer: Offer) -> float:
-    arch, errors = arch_of(calls[0].x.device), []
-    plan = plans.of_one(backend, offer)
-    for call in calls:
-        exact: Tensor = call._replace(x=call.x.float()).run(f"1:reference/{offer.scheme}", arch)
-        errors.append((call.run(plan, arch).float() - exact).norm() / exact.norm())
+    arch, plan = arch_of(calls[0].x.device), plans.of_one(backend, offer)
+    errors = []
+    for _, group in itertools.groupby(calls, lambda call: len(call.x)):
+        exact, actual = [], []
+        for call in group:
+            exact.append(call._replace(x=call.x.float()).run(f"1:reference/{offer.scheme}", arch))
+            actual.append(call.run(plan, arch))
+        errors.append(_distance(torch.cat(actual), torch.cat(exact)))
     return float(torch.stack(errors).max())
+
+
+def _distance(actual: Tensor, exact: Tensor) -> Tensor:
+    distance: Tensor = (actual.float() - exact).norm() / exact.norm()
+    return distance
 
 
 def _fused_error(linear: LinearCall, backend: str) -> float:
@@ -97,5 +112,15 @@ def _fused_error(linear: LinearCall, backend: str) -> float:
     for layer in (shared, gated):
         exact = torch.cat(FusedCall(x.float(), layer).run("reference", arch), -1)
         actual = torch.cat(FusedCall(x, layer).run(backend, arch), -1)
-        errors.append((actual - exact).norm() / exact.norm())
+        errors.append(_distance(actual, exact))
     return float(torch.stack(errors).max())
+
+
+def _attention_error(device: torch.device) -> float:
+    query = torch.randn(2, 8, 1, 128, device=device).bfloat16()
+    keys, values = torch.randn(2, 2, 2, 3000, 128, device=device).bfloat16()
+    mask = torch.rand(2, 1, 1, 3000, device=device) < 0.5
+    wide = query.float(), keys.float(), values.float()
+    exact = F.scaled_dot_product_attention(*wide, mask, scale=0.1, enable_gqa=True)
+    actual = ops.ATTENTION(query, keys, values, mask, 0.1, arch_of(device).name)
+    return float(_distance(actual, exact))

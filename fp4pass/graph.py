@@ -1,6 +1,7 @@
 """The pass: recognise the canonical ops, replace each with one that names its kernels, and fuse."""
 
 import copy
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -36,11 +37,11 @@ def lower(module: fx.GraphModule, options: Options, inputs: Inputs | None = None
             name = internals.module_path(node)
             layers.append(Layer(name, problem.op, problem.format.name, choice))
             targets.append(arch.name)
-        if options.fusions:
+        if fusions := options.fusions_for([layer.arch for layer in lowered]):
             linears = [layer for layer in lowered if layer.problem.op == "linear"]
-            done, refusals = fuse(graph_module, inputs, linears, options)
+            done, refusals = fuse(graph_module, inputs, linears, replace(options, fusions=fusions))
             fused += done
-            unfused += refusals
+            unfused += refusals if options.fusions else ()
         graph_module.recompile()
     target = ", ".join(dict.fromkeys(targets)) or (options.arch.name if options.arch else "any")
     return Report(target, _once(layers), _once(skipped), _once(fused), unfused)
@@ -75,10 +76,13 @@ def _lower_program(program: ExportedProgram, options: Options) -> Report:
 
 
 def rewrite(program: ExportedProgram, **options: Any) -> tuple[ExportedProgram, Report]:
-    """A copy of `program` with its quantized layers lowered, sharing its weights."""
+    """A copy of `program` with its quantized layers lowered, sharing its weights.
+
+    Fusions are made only on request, since a program may later be asked for a gradient.
+    """
     if not isinstance(program, ExportedProgram):
         raise Error(f"rewrite takes the result of torch.export, not {type(program).__name__}")
-    parsed = Options.parse(options)
+    parsed = Options.parse({"fusions": "none", **options})
     weights = (*program.state_dict.values(), *program.constants.values())
     lowered = copy.deepcopy(program, {id(tensor): tensor for tensor in weights})
     for node, original in zip(lowered.graph.nodes, program.graph.nodes, strict=True):

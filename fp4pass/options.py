@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from fp4pass.lowering import advice
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.choice import ACTIVATION_MODES, Choice
 from fp4pass.lowering.problem import Problem
-from fp4pass.lowering.targets import Arch, Target, arch_named, arch_of
+from fp4pass.lowering.targets import CPU, Arch, Target, arch_named, arch_of
 
 FUSIONS = (
     *("shared_input", "activation", "residual", "norm", "quantization"),  # around linears
@@ -88,7 +88,7 @@ class Options:
     assume_installed: bool = False
     preferences: Preferences = Preferences()
     inductor: Mapping[str, Any] = field(default_factory=dict)
-    fusions: tuple[str, ...] = ()
+    fusions: tuple[str, ...] | None = None  # None leaves them to `fusions_for`
 
     @staticmethod
     def parse(options: Mapping[str, Any]) -> "Options":
@@ -105,6 +105,12 @@ class Options:
         arch = None if target is None else arch_named(str(target))
         fusions = _fusions(rest.pop("fusions", None))
         return Options(arch, assume_installed, preferences, _inductor_settings(rest), fusions)
+
+    def fusions_for(self, archs: Collection[Arch]) -> tuple[str, ...]:
+        """`archs` are those of a graph's quantized layers. A graph with none stays as it is."""
+        if self.fusions is not None:
+            return self.fusions
+        return FUSIONS if set(archs) - {CPU} else ()
 
     def target(self, device: torch.device) -> Target:
         """What to lower for, given where the tensors are."""
@@ -132,8 +138,9 @@ def _names(option: str, value: object) -> tuple[str, ...] | None:
     raise Error(f"{option} must be a list of names, not {value!r}")
 
 
-def _fusions(value: object) -> tuple[str, ...]:
-    names = _names("fusions", value) or ()
+def _fusions(value: object) -> tuple[str, ...] | None:
+    if (names := _names("fusions", value)) is None:
+        return None
     if names in (("all",), ("none",)):
         return FUSIONS if names == ("all",) else ()
     for name in names:

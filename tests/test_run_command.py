@@ -65,7 +65,7 @@ def test_fusions_reach_the_compiled_step(tmp_path, monkeypatch, graphs, decoder)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["", "--decoder loop --fusions all"])
+@pytest.mark.parametrize("flags", ["", "--decoder generate", "--fusions none"])
 def test_run_compiles_by_default_on_a_gpu(tmp_path, flags):
     write(tmp_path)
     out = run(add_tokenizer(tmp_path), *flags.split())

@@ -25,7 +25,7 @@ def through_loop(
     prompt: Tensor,
     max_new_tokens: int,
     compile: bool,
-    fusions: Sequence[str],
+    fusions: Sequence[str] | None,
     emit: Emit,
 ) -> None:
     """Continue a [1, T] prompt greedily, and hand each token to `emit` as it comes."""
@@ -40,7 +40,7 @@ def through_generate(
     prompt: Tensor,
     max_new_tokens: int,
     compile: bool,
-    fusions: Sequence[str],
+    fusions: Sequence[str] | None,
     emit: Emit,
 ) -> None:
     """The same with transformers' loop."""

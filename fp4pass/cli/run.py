@@ -18,6 +18,7 @@ from torch import Tensor
 
 import fp4pass
 from fp4pass.cli.terminal import Activations, AllowedBackends, printable, show
+from fp4pass.decoder import refuse_model
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import planning
 from fp4pass.lowering import fusion
@@ -58,11 +59,18 @@ def run(
     activations: Activations = None,
     allowed_backends: AllowedBackends = None,
     decoder: Annotated[
-        Decoding, typer.Option(help="transformers' generate(), or our loop that runs a step ahead.")
-    ] = Decoding.generate,
+        Decoding | None,
+        typer.Option(
+            help="transformers' generate(), or our loop that runs a step ahead. "
+            "By default the loop, when compiling for a GPU."
+        ),
+    ] = None,
     fusions: Annotated[
         str | None,
-        typer.Option(metavar="A,B", help=f"When compiling: all, or some of {', '.join(FUSIONS)}."),
+        typer.Option(
+            metavar="A,B",
+            help=f"When compiling: all, none or some of {', '.join(FUSIONS)}. On a GPU, all by default.",
+        ),
     ] = None,
 ) -> None:
     """Load a model, print the plan, stream an answer, and report speed and memory.
@@ -90,13 +98,16 @@ def run(
             device = network.device
             ids = _encode(tokenizer, prompt, max_new_tokens, network.config).to(device)
             show(planning.report(network, network.dtype, options.target(device)))
-            if options.fusions and device.type == "cuda":
-                shown = fusion.evidence("direct", arch_of(device))
-                print(f"\nThe decode step's fused kernel has its own evidence: {shown}")
 
         if compile is None:
             on_one_gpu = device.type == "cuda" and len(_devices(network)) == 1
             compile = on_one_gpu or bool(options.fusions)
+        for_gpu = compile and device.type == "cuda"
+        if for_gpu and options.fusions != ():
+            shown = fusion.evidence("direct", arch_of(device))
+            print(f"\nThe decode step is fused, with kernels whose evidence is: {shown}")
+        if decoder is None:
+            decoder = Decoding.loop if for_gpu and not refuse_model(network) else Decoding.generate
         for gpu in _devices(network) - {_CPU}:
             torch.cuda.reset_peak_memory_stats(gpu)
         print(f"\n> {printable(prompt)}\n", flush=True)
@@ -166,7 +177,7 @@ def _answer(
     max_new_tokens: int,
     decoder: Decoding,
     compile: bool,
-    fusions: Sequence[str],
+    fusions: Sequence[str] | None,
 ) -> str:
     """Stream the answer, and say how fast it came once warm."""
     from fp4pass.cli import generation

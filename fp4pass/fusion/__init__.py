@@ -27,7 +27,7 @@ def fuse(
     module: fx.GraphModule, inputs: Inputs, linears: list[Lowered], options: Options
 ) -> tuple[list[Fusion], list[str]]:
     """Rewrite one graph in place. Returns what was fused, and why linears were not."""
-    flow, fusions = Flow(module, inputs), options.fusions
+    flow, fusions = Flow(module, inputs), options.fusions or ()
     done: list[Fusion] = []
     refusals: list[str] = []
     # It goes first, since after `launches` the traced values no longer show every alias.

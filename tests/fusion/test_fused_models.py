@@ -91,7 +91,7 @@ def test_the_cuda_kernel_in_a_compiled_model(device, monkeypatch):
 @emulator.needs_gcc
 def test_doctor_runs_the_cuda_kernel(monkeypatch):
     monkeypatch.setitem(fusion.KERNELS, "direct", emulator.emulating()(stream.fused))
-    (linear, _), _ = diagnosis._calls("nvfp4", "nvfp4", torch.bfloat16, torch.device("cpu"))
+    (linear, *_), _ = diagnosis._calls("nvfp4", "nvfp4", torch.bfloat16, torch.device("cpu"))
     assert 0 < diagnosis._fused_error(linear, "direct") < diagnosis._LINEAR_BOUND
 
 
@@ -107,3 +107,24 @@ def test_recognised_layers_are_fused(tracer):
         model, IDS[:1, :2], tracer=tracer, fusions="shared_input,activation,residual,norm"
     )
     assert launches(found) == ATTENTION + MLP
+
+
+@torch.no_grad()
+def test_what_is_fused_unasked():
+    """Only what is compiled for a GPU and has a quantized layer."""
+    model, ids = Logits("llama").bfloat16(), IDS[:1, :1]
+
+    def fused(**options):
+        return {
+            name
+            for e in fp4pass.explain(model, ids, **options).to_dict()["fused"]
+            for name in e["fusions"]
+        }
+
+    assert {"shared_input", "norm", "attention"} <= fused(target="sm90")
+    assert not fused() and not fused(target="sm90", fusions="none")
+    assert not fp4pass.rewrite(torch.export.export(model, (ids,)), target="sm90")[1].to_dict()[
+        "fused"
+    ]
+    model.model = tiny_model("llama").bfloat16()
+    assert not fused(target="sm90") and "attention" in fused(target="sm90", fusions="all")

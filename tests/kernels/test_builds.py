@@ -141,6 +141,13 @@ def test_hopper_pipeline(format, dtype, tokens, launched, tmp_path):
         assert (shared - 1024) * kernel.macros["RESIDENT"] <= arch.shared_memory
 
 
+def test_a_large_layer_has_its_input_arranged(launched):
+    row = projection(random_weight("nvfp4", 1, 5120))
+    weight = row._replace(data=row.data.expand(34816, -1))
+    hopper.linear(torch.empty(64, 5120, dtype=BF16), weight, ARCHS["sm90"])
+    assert [kernel.name for kernel in launched if kernel.build()] == ["arrange", "pipeline"]
+
+
 @pytest.mark.parametrize(("arch", "format", "dtype"), spread_over(GPUS))
 def test_triton(arch, format, dtype):
     if installed_toolchain().ptxas < arch.min_cuda:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from unittest import mock
 
 import emulator
 import pytest
@@ -32,6 +33,19 @@ class Emulated:
     linear = staticmethod(emulator.emulating()(stream.linear))
     experts = staticmethod(emulator.emulating()(stream.experts))
     fused = staticmethod(emulator.emulating()(stream.fused))
+
+
+class Arranged:
+    """The pipeline as it runs the largest layers, at any size."""
+
+    @staticmethod
+    def linear(x, weight, chip):
+        with mock.patch.object(hopper, "dense_tile", lambda *_: hopper.Tile(64, 2, arranged=True)):
+            return hopper.linear(x, weight, chip)
+
+    @staticmethod
+    def experts(*args):
+        pytest.skip("experts are always arranged")
 
 
 @dataclass
@@ -76,7 +90,7 @@ class Kernel:
         return torch.finfo(self.dtype).eps / 2
 
     def takes(self, format, n, k):
-        if self.module is hopper:
+        if self.module in (hopper, Arranged):
             return hopper.fits(format, self.dtype, n, k, self.chip)
         return self.module not in (stream, Emulated) or k % 8 == 0
 
@@ -102,6 +116,7 @@ def _params():
     kernels = [
         ("stream", stream, "bf16"),
         ("hopper", hopper, "wgmma"),
+        ("arranged", Arranged, "wgmma"),
         ("triton", weight_only, "fp16"),
     ]
     gpu = [
