@@ -105,7 +105,7 @@ def problem(op, format, scheme="16bit", dtype=BF16, n=512, k=512):
     )
 
 
-@pytest.mark.parametrize(("op", "start"), [("linear", 1024), ("experts", 2048)])
+@pytest.mark.parametrize(("op", "start"), [("linear", 1024), ("experts", 4096)])
 def test_mxfp4_is_widened_for_prefill_only_if_fp8_is_asked_for(op, start):
     def steps(declared, mode, allowed=None):
         choice = choose(problem(op, "mxfp4", declared), Target(arch_named("sm90")), mode, allowed)

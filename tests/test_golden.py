@@ -143,11 +143,11 @@ def test_experts_nvfp4():
         experts("nvfp4"),
         """\
 fp4pass.lowered_experts.default(hidden, topk_ids, topk_weights, gate.weight, gate.weight_scale, gate.weight_scale_2, gate.input_scale, -, up.weight, up.weight_scale, up.weight_scale_2, up.input_scale, -, down.weight, down.weight_scale, down.weight_scale_2, down.input_scale, -, 'silu', 'nvfp4',
-    'sm80', '1:direct/16bit 3:triton/16bit')
+    'sm80', '1:direct/16bit 17:triton/16bit')
     'sm90', '1:direct/16bit')
-    'sm100', '1:direct/16bit 3:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass')
-    'sm110', '1:direct/16bit 3:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass')
-    'sm120', '1:direct/16bit 3:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass')""",
+    'sm100', '1:direct/16bit 17:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass')
+    'sm110', '1:direct/16bit 17:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass')
+    'sm120', '1:direct/16bit 17:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass')""",
     )
 
 
@@ -156,11 +156,11 @@ def test_experts_mxfp4():
         experts("mxfp4"),
         """\
 fp4pass.lowered_experts.default(hidden, topk_ids, topk_weights, gate.weight, gate.weight_scale, -, -, -, up.weight, up.weight_scale, -, -, -, down.weight, down.weight_scale, -, -, -, 'silu', 'mxfp4',
-    'sm80', '1:direct/16bit 3:triton/16bit')
+    'sm80', '1:direct/16bit 17:triton/16bit')
     'sm90', '1:direct/16bit')
-    'sm100', '1:direct/16bit 3:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass')
-    'sm110', '1:direct/16bit 3:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass')
-    'sm120', '1:direct/16bit 3:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass')""",
+    'sm100', '1:direct/16bit 17:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass')
+    'sm110', '1:direct/16bit 17:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass')
+    'sm120', '1:direct/16bit 17:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass')""",
     )
 
 
@@ -169,11 +169,11 @@ def test_experts_mxfp8():
         experts("mxfp8"),
         """\
 fp4pass.lowered_experts.default(hidden, topk_ids, topk_weights, gate.weight, gate.weight_scale, -, -, -, up.weight, up.weight_scale, -, -, -, down.weight, down.weight_scale, -, -, -, 'silu', 'mxfp8',
-    'sm80', '1:direct/16bit 3:triton/16bit')
-    'sm90', '1:direct/16bit 3:triton/16bit')
-    'sm100', '1:direct/16bit 3:triton/16bit 68:triton/mxfp8')
-    'sm110', '1:direct/16bit 3:triton/16bit 68:triton/mxfp8')
-    'sm120', '1:direct/16bit 3:triton/16bit 68:triton/mxfp8')""",
+    'sm80', '1:direct/16bit 17:triton/16bit')
+    'sm90', '1:direct/16bit 17:triton/16bit')
+    'sm100', '1:direct/16bit 17:triton/16bit 68:triton/mxfp8')
+    'sm110', '1:direct/16bit 17:triton/16bit 68:triton/mxfp8')
+    'sm120', '1:direct/16bit 17:triton/16bit 68:triton/mxfp8')""",
     )
 
 
@@ -182,11 +182,11 @@ def test_experts_fp8_tensor():
         experts("fp8_tensor"),
         """\
 fp4pass.lowered_experts.default(hidden, topk_ids, topk_weights, gate.weight, gate.weight_scale, -, gate.input_scale, -, up.weight, up.weight_scale, -, up.input_scale, -, down.weight, down.weight_scale, -, down.input_scale, -, 'silu', 'fp8_tensor',
-    'sm80', '1:direct/16bit 3:triton/16bit')
-    'sm90', '1:direct/16bit 3:triton/16bit 68:triton/fp8_tensor')
-    'sm100', '1:direct/16bit 3:triton/16bit 68:triton/fp8_tensor')
-    'sm110', '1:direct/16bit 3:triton/16bit 68:triton/fp8_tensor')
-    'sm120', '1:direct/16bit 3:triton/16bit 68:triton/fp8_tensor')""",
+    'sm80', '1:direct/16bit 17:triton/16bit')
+    'sm90', '1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor')
+    'sm100', '1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor')
+    'sm110', '1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor')
+    'sm120', '1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor')""",
     )
 
 
@@ -195,11 +195,11 @@ def test_experts_fp8_channel():
         experts("fp8_channel"),
         """\
 fp4pass.lowered_experts.default(hidden, topk_ids, topk_weights, gate.weight, gate.weight_scale, -, -, -, up.weight, up.weight_scale, -, -, -, down.weight, down.weight_scale, -, -, -, 'silu', 'fp8_channel',
-    'sm80', '1:direct/16bit 3:triton/16bit')
-    'sm90', '1:direct/16bit 3:triton/16bit 4:cublas/fp8_token')
-    'sm100', '1:direct/16bit 3:triton/16bit 68:triton/fp8_token')
-    'sm110', '1:direct/16bit 3:triton/16bit 68:triton/fp8_token')
-    'sm120', '1:direct/16bit 3:triton/16bit 68:triton/fp8_token')""",
+    'sm80', '1:direct/16bit 17:triton/16bit')
+    'sm90', '1:direct/16bit 17:cublas/fp8_token')
+    'sm100', '1:direct/16bit 17:triton/16bit 68:triton/fp8_token')
+    'sm110', '1:direct/16bit 17:triton/16bit 68:triton/fp8_token')
+    'sm120', '1:direct/16bit 17:triton/16bit 68:triton/fp8_token')""",
     )
 
 
@@ -208,11 +208,11 @@ def test_experts_fp8_block():
         experts("fp8_block"),
         """\
 fp4pass.lowered_experts.default(hidden, topk_ids, topk_weights, gate.weight, gate.weight_scale, -, -, -, up.weight, up.weight_scale, -, -, -, down.weight, down.weight_scale, -, -, -, 'silu', 'fp8_block',
-    'sm80', '1:direct/16bit 3:triton/16bit')
-    'sm90', '1:direct/16bit 3:triton/16bit 68:triton/fp8_group 128:deepgemm/fp8_group')
-    'sm100', '1:direct/16bit 3:triton/16bit 68:triton/fp8_group')
-    'sm110', '1:direct/16bit 3:triton/16bit 68:triton/fp8_group')
-    'sm120', '1:direct/16bit 3:triton/16bit 68:triton/fp8_group')""",
+    'sm80', '1:direct/16bit 17:triton/16bit')
+    'sm90', '1:direct/16bit 17:triton/16bit 68:triton/fp8_group 128:deepgemm/fp8_group')
+    'sm100', '1:direct/16bit 17:triton/16bit 68:triton/fp8_group')
+    'sm110', '1:direct/16bit 17:triton/16bit 68:triton/fp8_group')
+    'sm120', '1:direct/16bit 17:triton/16bit 68:triton/fp8_group')""",
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp4pass import Error
-from fp4pass.kernels import nvrtc, stream
+from fp4pass.kernels import nvrtc, stream_builds
 from fp4pass.kernels.arguments import Shape
 from fp4pass.kernels.operands import NVFP4
 from fp4pass.lowering.targets import ARCHS
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(nvrtc.version() is None, reason="this torch brin
 
 
 def kernel(arch="sm80"):
-    return stream.project_kernel(
+    return stream_builds.project_kernel(
         Shape(NVFP4, 8, 128, torch.bfloat16), True, False, 4, None, ARCHS[arch], 1
     )[0]
 

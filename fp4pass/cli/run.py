@@ -69,7 +69,8 @@ def run(
         str | None,
         typer.Option(
             metavar="A,B",
-            help=f"When compiling: all, none or some of {', '.join(FUSIONS)}. On a GPU, all by default.",
+            help=f"When compiling: all, none or some of {', '.join(FUSIONS)}. "
+            "On a GPU, all by default.",
         ),
     ] = None,
 ) -> None:

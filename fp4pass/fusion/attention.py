@@ -73,14 +73,16 @@ def _read_for_our_kernel(flow: Flow, node: Node, target: Target) -> Rewrite | No
         return None
     if not fusion.takes_attention(dtype_of(node), query_heads / heads, width, target):
         return None
-    scale = width**-0.5 if node.kwargs.get("scale") is None else node.kwargs["scale"]
+    scale = node.kwargs.get("scale")
+    if not isinstance(scale, int | float | None):
+        return None
+    factor = float(width**-0.5 if scale is None else scale)
 
     def emit(build: Builder) -> Node:
         operands = query, keys.unrepeated(build), values.unrepeated(build), mask
-        return build(ops.ATTENTION, *operands, float(scale), target.arch.name)
+        return build(ops.ATTENTION, *operands, factor, target.arch.name)
 
-    covered = (*keys.steps, *values.steps)
-    return Rewrite(node, node, emit, covered) if isinstance(scale, int | float) else None
+    return Rewrite(node, node, emit, (*keys.steps, *values.steps))
 
 
 def _is_plain_attention(node: Node) -> bool:

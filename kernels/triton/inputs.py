@@ -13,6 +13,7 @@ from fp4pass.kernels.arguments import with_aligned_rows
 from fp4pass.kernels.operands import Fp8Input, Groups, Projection
 from fp4pass.kernels.triton.grouped import owner_of
 from fp4pass.kernels.triton.weights import decode_e8m0
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # The columns that share a scale, for the schemes that have blocks.
 BLOCKS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8_group": 128, "fp8_group_ue8m0": 128}
@@ -102,8 +103,12 @@ def _quantize_blocks(
     TILED: tl.constexpr,
     HEIGHT: tl.constexpr,
     STEP: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Program (i, j) takes the j-th STEP columns of row i."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     expert, used = owner_of(tiles, row, HEIGHT)
     if not used:
@@ -139,6 +144,7 @@ def _quantize_blocks(
     else:
         offset = row * scale_row_stride + block * scale_block_stride
     tl.store(scales + offset, stored, mask=block * BLOCK < K)
+    values = tl.where(column < K, values, 1.0)  # dividing a zero is slow
     values = tl.div_rn(values, tl.broadcast_to(step, values.shape))
     if FP4:
         byte = tl.program_id(1) * (STEP // 2) + tl.arange(0, STEP // 2)
@@ -163,8 +169,12 @@ def quantize(
     static: Tensor | None,
     groups: Groups | None = None,
     order: Literal["rows", "columns", "tiles"] = "rows",
+    pdl: bool = False,
 ) -> Quantized:
-    """`order` is that of the scales. By columns, each column starts on 16 bytes."""
+    """`order` is that of the scales. By columns, each column starts on 16 bytes.
+
+    With `pdl`, the launch for a scheme that has blocks overlaps its neighbours'.
+    """
     x = with_aligned_rows(x, x.itemsize)
     (m, k), fp4 = x.shape, scheme in ("nvfp4", "mxfp4")
     block, step = BLOCKS.get(scheme), min(2048, triton.next_power_of_2(k))
@@ -188,7 +198,8 @@ def quantize(
         else:
             _quantize_blocks[(m, triton.cdiv(k, step))](
                 *(*operands, *scale.stride()[:2]),
-                *(k, scheme, block, order == "tiles", height, max(block, step)),
+                *(k, scheme, block, order == "tiles", height, max(block, step), pdl),
+                launch_pdl=pdl,
                 num_warps=max(1, step // 512),
             )
     return Quantized(data, scale, static if scheme == "nvfp4" else None)

@@ -35,10 +35,10 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     return [Offer(scheme, evidence("deepgemm", arch), min_tokens)]
 
 
-def _quantize(x: Tensor, scheme: str, groups: Groups | None) -> Fp8Input:
+def _quantize(x: Tensor, scheme: str, groups: Groups | None, arch: Arch) -> Fp8Input:
     from fp4pass.kernels.triton import inputs
 
-    data, scale, _ = inputs.quantize(x, scheme, None, groups, order="columns")
+    data, scale, _ = inputs.quantize(x, scheme, None, groups, "columns", arch.has("pdl"))
     return Fp8Input(data, scale, scheme, x.dtype)
 
 
@@ -48,6 +48,8 @@ def _multiply(
     from fp4pass.kernels.triton import epilogue, inputs
 
     library = providers.library("deepgemm")
+    if hasattr(library, "set_pdl"):  # overlapping launches, which it leaves off
+        library.set_pdl(True)
     data, scale, _ = inputs.arranged(x, "columns")
     owners = None
     if groups is not None:
@@ -70,7 +72,7 @@ def _multiply(
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
-    return fp8_linear(_quantize(x, scheme, None), weight, arch)
+    return fp8_linear(_quantize(x, scheme, None, arch), weight, arch)
 
 
 def fp8_linear(x: Fp8Input, weight: Projection, arch: Arch) -> Tensor:
@@ -85,7 +87,7 @@ def experts(
     def matmul(
         x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups
     ) -> Tensor:
-        return _multiply(_quantize(x, scheme, groups), matrices, activation, groups, arch)
+        return _multiply(_quantize(x, scheme, groups, arch), matrices, activation, groups, arch)
 
     providers.library("deepgemm").set_mk_alignment_for_contiguous_layout(128)
     return grouped.experts(matmul, 128, hidden, ids, weights, block)
