@@ -209,8 +209,8 @@ def rows(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
     for name in args.runs:
         format = args.format if RUNS[name].quantized else None
         model = random_model(args.model, args.device, format, args.ignore)
-        figures = measure(model, RUNS[name], args.tokens)
-        yield name, {**figures, "prefill/s": prefill_rate(model, args.prefill)}
+        prefill = prefill_rate(model, args.prefill)
+        yield name, {**measure(model, RUNS[name], args.tokens), "prefill/s": prefill}
         del model
         torch.compiler.reset()
         gc.collect()

@@ -357,11 +357,12 @@ def on_the_gpu(model, x, backend, format):
 
 @pytest.fixture
 def quantizations(monkeypatch):
-    """The launches of our own quantization kernel."""
+    """The launches of our own quantization kernels."""
     from fp4pass.kernels.triton import inputs
 
     launches = []
-    monkeypatch.setattr(inputs._quantize, "pre_run_hooks", [lambda *a, **k: launches.append(1)])
+    for kernel in (inputs._quantize_rows, inputs._quantize_blocks):
+        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *a, **k: launches.append(1)])
     return launches
 
 
