@@ -80,6 +80,9 @@ def random_model(source: str, device: torch.device, format: str | None, ignore: 
         else:
             module.to_empty(device=device, recurse=False)
     model.initialize_weights()
+    if not config.tie_word_embeddings:
+        # Beside embeddings as small as a new model's, a layer's rounding grows through the next.
+        model.get_input_embeddings().weight.normal_(std=2)
     model.tie_weights()
     for name, module in packed.items():
         model.set_submodule(name, module)

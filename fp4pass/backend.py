@@ -12,7 +12,7 @@ from fp4pass.graph import lower
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import CPU, arch_of
 from fp4pass.options import Options
-from fp4pass.recognise import CallInputs, Opened, TableSwitch
+from fp4pass.recognise import CallInputs, Opened, TableSwitch, assert_in_graph
 from fp4pass.tensorrt.compiler import CompiledGraph
 
 log = logging.getLogger("fp4pass")
@@ -44,6 +44,7 @@ class Backend:
         settings = parsed.inductor
         if _lacks_e4m3(parsed, inputs):
             settings = internals.leaving_e4m3_to_aten(settings)
+        assert_in_graph(module, {at: t for at, t in known.tables.items() if not t.is_cpu})
         opened = Opened(module)
         compiled = internals.compile_with_inductor(module, opened.arguments(inputs), settings)
         compiled = opened.taking_holders(compiled)

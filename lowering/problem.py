@@ -126,6 +126,8 @@ class Backend(Protocol):
 # Where the GPU tests have passed on each backend as it is now.
 _EXECUTED = {
     **dict.fromkeys(("direct", "deepgemm", "cublas", "marlin", "triton"), ("sm90",)),
+    **dict.fromkeys(("widened", "attention", "fused direct"), ("sm90",)),
+    **dict.fromkeys(("folded cublas", "folded deepgemm", "folded triton"), ("sm90",)),
     "reference": ("cpu", "sm90"),
     "fused reference": ("cpu",),
     "folded reference": ("cpu",),

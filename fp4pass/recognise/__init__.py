@@ -18,6 +18,14 @@ Whatever cannot be shown to equal a canonical op raises `Unproved` and stays as 
 from fp4pass.recognise.driver import recognise
 from fp4pass.recognise.inputs import CallInputs, Inputs, ProgramInputs
 from fp4pass.recognise.opening import Opened
-from fp4pass.recognise.tables import TableSwitch
+from fp4pass.recognise.tables import TableSwitch, assert_in_graph
 
-__all__ = ["CallInputs", "Inputs", "Opened", "ProgramInputs", "TableSwitch", "recognise"]
+__all__ = [
+    "CallInputs",
+    "Inputs",
+    "Opened",
+    "ProgramInputs",
+    "TableSwitch",
+    "assert_in_graph",
+    "recognise",
+]

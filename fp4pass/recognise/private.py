@@ -120,11 +120,6 @@ def copy_input(graph: fx.Graph, original: Any, inner: str | None = None) -> fx.N
     return cast(fx.Node, node)
 
 
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """An assertion that does not make the host wait for the GPU."""
-    ASSERT_OP(condition, message)
-
-
 def write_count(tensor: Tensor) -> int:
     """Grows with each write, except through `.data` and under `inference_mode`."""
     return 0 if tensor.is_inference() else int(tensor._version)

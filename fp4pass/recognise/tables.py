@@ -6,11 +6,11 @@ of a class. So each call checks the tables, and one that brings others gets the 
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp4pass.recognise import private
@@ -27,19 +27,10 @@ class TableSwitch:
         self._tables, self._rewritten = dict(tables), rewritten
         self._original = functools.cache(compile_original)
         self._verdicts = {position: WeakIdKeyDictionary() for position in tables}
-        by_gpu: dict[torch.device, list[int]] = defaultdict(list)
-        for position, table in tables.items():
-            if not table.is_cpu:
-                by_gpu[table.device].append(position)
-        self._on_gpus = [(group, _joined(tables, group)) for group in by_gpu.values()]
 
     def __call__(self, *args: Any) -> Any:
-        if not all(self._is_same(position, args[position]) for position in self._tables):
-            return self._original()(*args)
-        result = self._rewritten(*args)
-        for group, expected in self._on_gpus:  # catches the writes that `write_count` misses
-            private.assert_on_device((_joined(args, group) == expected).all(), TABLE_CHANGED)
-        return result
+        same = all(self._is_same(position, args[position]) for position in self._tables)
+        return (self._rewritten if same else self._original())(*args)
 
     def _is_same(self, position: int, table: Tensor) -> bool:
         """Reading a table on a GPU waits for it, so that is done only after a write."""
@@ -55,5 +46,18 @@ class TableSwitch:
         return bool(known[1])
 
 
-def _joined(tables: Mapping[int, Tensor] | Sequence[Tensor], positions: list[int]) -> Tensor:
-    return torch.cat([tables[position].flatten() for position in positions])
+def assert_in_graph(module: fx.GraphModule, tables: Mapping[int, Tensor]) -> None:
+    """Catches the writes that `write_count` misses, at no cost to the host under CUDA graphs."""
+    graph, by_device = module.graph, defaultdict(list)
+    for position, table in tables.items():
+        by_device[table.device].append(position)
+    inputs, call = graph.find_nodes(op="placeholder"), graph.call_function
+    with graph.inserting_before(graph.output_node()):
+        for device, positions in by_device.items():
+            values = torch.cat([tables[position].flatten() for position in positions])
+            settings: dict[str, Any] = {"dtype": values.dtype, "device": device}
+            expected = call(torch.tensor, (values.tolist(),), settings)
+            actual = call(torch.cat, ([call(torch.flatten, (inputs[p],)) for p in positions],))
+            same = call(torch.all, (call(torch.eq, (actual, expected)),))
+            call(private.ASSERT_OP, (same, TABLE_CHANGED))
+    module.recompile()

@@ -272,7 +272,7 @@ def test_activations_that_the_checkpoint_quantizes_stay_quantized():
 
 @torch.no_grad()
 def test_the_report_gives_the_fused_kernel_its_own_evidence():
-    report = fp4pass.explain(block(mlp, torch.bfloat16), X.bfloat16(), target="sm90", fusions="all")
+    report = fp4pass.explain(block(mlp, torch.bfloat16), X.bfloat16(), target="sm89", fusions="all")
     assert "\nFused\nb, a  activation, norm (compiled)\nc     residual (compiled)\n" in str(report)
 
 

@@ -9,7 +9,9 @@ from helpers import DEVICES, relative_error
 from torch._inductor import compile_fx as inductor
 from torch._inductor.utils import run_and_get_code
 
+from fp4pass import internals
 from fp4pass.backend import backend
+from fp4pass.recognise import assert_in_graph
 
 X = torch.randn(3, 64, generator=torch.Generator().manual_seed(1)).bfloat16()
 
@@ -125,6 +127,19 @@ def test_lowered_ops_compile_beside_a_skipped_layer_without_e4m3(monkeypatch):
 def test_e4m3_is_left_to_inductor_where_it_exists():
     model = s.Module(lambda m, x: x * m.scale.float(), scale=X.to(torch.float8_e4m3fn))
     assert "Float8_e4m3fn*" in compiled(model, X, target="sm89")[2]
+
+
+def test_the_assertion_that_guards_tables_on_a_gpu():
+    def guarded(module, inputs):
+        assert_in_graph(module, {0: inputs[0].clone(), 1: inputs[1].clone()})
+        return internals.compile_with_inductor(module, inputs, {})
+
+    run = torch.compile(lambda a, b: a.sum() * b.sum(), backend=guarded)
+    first, second = torch.arange(16.0), torch.arange(16).view(2, 8)
+    assert run(first, second) == 120 * 120
+    second.data[1, 3] = 0
+    with pytest.raises(RuntimeError, match="a look-up table no longer holds"):
+        run(first, second)
 
 
 @pytest.mark.gpu

@@ -85,5 +85,5 @@ def test_writes_and_assertions():
     x[0] = 0
     assert private.write_count(x) > before
     with pytest.raises(RuntimeError, match="broken"):
-        private.assert_on_device(x.all(), "broken")
+        private.ASSERT_OP(x.all(), "broken")
     assert "access_subclass_inner_tensor" in private.operator_name(private.inner_tensor_op())
