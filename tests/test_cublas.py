@@ -1,4 +1,4 @@
-"""The calls to torch, which have not run on a GPU, against torch's own shape checks."""
+"""The calls to torch's scaled matmuls, against its own shape checks. It takes no GPU."""
 
 import pytest
 import torch
