@@ -150,41 +150,37 @@ EXPERTS = _register(
 CANONICAL = {op.canonical: op for op in (LINEAR, EXPERTS)}
 
 
-def _run_fused(*args: Any) -> list[Tensor]:
-    *operands, target, backend = args
-    call = FusedCall.parse(operands)
-    return call.run(backend, _arch_as_lowered(call.x.device, target))
-
-
 def _refuse_backward(ctx: Any, grads: Sequence[Tensor]) -> None:
     raise Error("fused ops have no gradient; rewrite the program with gradients enabled")
 
 
-FUSED_LINEAR = _define(
+def _register_fused(
+    name: str, operands: str, result: str, parse: Callable[[Sequence[Any]], FusedCall | Fp8Call]
+) -> Any:
+    def run(*args: Any) -> Tensor | list[Tensor]:
+        *values, target, backend = args
+        return parse(values).run(backend, _arch_as_lowered(values[0].device, target))
+
+    schema = f"({operands}, str target, str backend) -> {result}"
+    op = _define(name, schema, run, lambda *args: parse(args[:-2]).empty())
+    torch.library.register_autograd(op, _refuse_backward, lib=_library)
+    return op
+
+
+FUSED_LINEAR = _register_fused(
     "fused_linear",
-    "(Tensor x, Tensor[] data, Tensor[] scale, Tensor?[] global_scale, Tensor?[] bias, str format, "
-    "Tensor? norm_weight, float norm_eps, float norm_offset, str activation, Tensor? residual, "
-    "str target, str backend) -> Tensor[]",
-    _run_fused,
-    lambda *args: FusedCall.parse(args[:-2]).empty(),
+    "Tensor x, Tensor[] data, Tensor[] scale, Tensor?[] global_scale, Tensor?[] bias, str format, "
+    "Tensor? norm_weight, float norm_eps, float norm_offset, str activation, Tensor? residual",
+    "Tensor[]",
+    FusedCall.parse,
 )
-torch.library.register_autograd(FUSED_LINEAR, _refuse_backward, lib=_library)
-
-
-def _run_fp8(*args: Any) -> Tensor:
-    *operands, target, backend = args
-    call = Fp8Call.parse(operands)
-    return call.run(backend, _arch_as_lowered(call.x.data.device, target))
-
-
-FP8_LINEAR = _define(
+FP8_LINEAR = _register_fused(
     "fp8_linear",
-    "(Tensor x, Tensor x_scale, Tensor data, Tensor scale, Tensor? global_scale, Tensor? bias, "
-    "str format, str scheme, ScalarType dtype, str target, str backend) -> Tensor",
-    _run_fp8,
-    lambda *args: Fp8Call.parse(args[:-2]).empty(),
+    "Tensor x, Tensor x_scale, Tensor data, Tensor scale, Tensor? global_scale, Tensor? bias, "
+    "str format, str scheme, ScalarType dtype",
+    "Tensor",
+    Fp8Call.parse,
 )
-torch.library.register_autograd(FP8_LINEAR, _refuse_backward, lib=_library)
 
 
 def _run_attention(*args: Any) -> Tensor:
