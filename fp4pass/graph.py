@@ -1,7 +1,6 @@
 """The pass: recognise the canonical ops, replace each with one that names its kernels, and fuse."""
 
 import copy
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -39,7 +38,7 @@ def lower(module: fx.GraphModule, options: Options, inputs: Inputs | None = None
             targets.append(arch.name)
         if fusions := options.fusions_for([layer.arch for layer in lowered]):
             linears = [layer for layer in lowered if layer.problem.op == "linear"]
-            done, refusals = fuse(graph_module, inputs, linears, replace(options, fusions=fusions))
+            done, refusals = fuse(graph_module, inputs, linears, fusions, options)
             fused += done
             unfused += refusals if options.fusions else ()
         graph_module.recompile()

@@ -10,6 +10,8 @@
 A fusion computes the same formula, without rounding between its steps.
 """
 
+from collections.abc import Collection
+
 from torch import fx
 
 from fp4pass import ops
@@ -24,10 +26,14 @@ __all__ = ["Lowered", "fuse"]
 
 
 def fuse(
-    module: fx.GraphModule, inputs: Inputs, linears: list[Lowered], options: Options
+    module: fx.GraphModule,
+    inputs: Inputs,
+    linears: list[Lowered],
+    fusions: Collection[str],
+    options: Options,
 ) -> tuple[list[Fusion], list[str]]:
     """Rewrite one graph in place. Returns what was fused, and why linears were not."""
-    flow, fusions = Flow(module, inputs), options.fusions or ()
+    flow = Flow(module, inputs)
     done: list[Fusion] = []
     refusals: list[str] = []
     # It goes first, since after `launches` the traced values no longer show every alias.
