@@ -4,8 +4,7 @@
     python benchmarks/models.py openai/gpt-oss-20b --format mxfp4 --ignore lm_head "*self_attn"
 
 Only config.json is read. Each answer is checked: in an eager pass over all of it, its tokens must
-be the likeliest ones, or as near as rounding leaves them. Rounding moves a random MoE model a lot,
-because its routers all but tie, so that is measured too.
+be the likeliest ones, or all but tie with them.
 """
 
 import argparse
@@ -33,9 +32,7 @@ from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
 
 WARM_UP, FIRST_TIMED, PROFILED, PROMPT = 4, 16, 8, 8  # tokens
-# A token's regret is how far it is behind the likeliest, in standard deviations of the logits.
-# That of a random one is about 4.
-MAX_REGRET, MAX_NOISE = 0.1, 1.0
+MAX_REGRET = 0.1  # in standard deviations of the logits; a random token is about 4 behind
 Emit = Callable[[int], None]
 
 
@@ -144,30 +141,10 @@ def warm_compile_seconds(model: Any, run: Run, prompt: Tensor, count: int) -> fl
     return time.perf_counter() - start
 
 
-@contextlib.contextmanager
-def rounding_otherwise(model: Any) -> Iterator[None]:
-    """Moves every norm's result by about its last bit."""
-
-    def jitter(module: Any, args: Any, out: Tensor) -> Tensor:
-        return (out * (1 + 2**-8 * torch.randn_like(out, dtype=torch.float32))).to(out.dtype)
-
-    with contextlib.ExitStack() as hooks:
-        for module in model.modules():
-            if "Norm" in type(module).__name__:
-                hooks.enter_context(module.register_forward_hook(jitter))
-        yield
-
-
-def regrets(model: Any, prompt: Tensor, tokens: list[int]) -> tuple[float, float]:
-    """The mean for these tokens, and for those that an eager pass picks with other roundings."""
-    answer = prompt.new_tensor(tokens)
-    ids = torch.cat([prompt, answer[None, :-1]], 1)
-    logits = model(ids).logits[0, PROMPT - 1 :].float()
-    with rounding_otherwise(model):
-        others = model(ids).logits[0, PROMPT - 1 :].argmax(1)
-    behind = (logits.amax(1, keepdim=True) - logits) / logits.std(1, keepdim=True)
-    ours, noise = behind.gather(1, torch.stack([answer, others], 1)).mean(0).tolist()
-    return ours, noise
+def regret(model: Any, prompt: Tensor, tokens: list[int]) -> float:
+    answer = prompt.new_tensor([tokens])
+    logits = model(torch.cat([prompt, answer], 1)).logits[0, PROMPT - 1 : -1].float()
+    return float(((logits.amax(1) - logits.gather(1, answer.T)[:, 0]) / logits.std(1)).mean())
 
 
 def prefill_rate(model: Any, length: int) -> float:
@@ -198,12 +175,9 @@ def measure(model: Any, run: Run, count: int) -> dict[str, float]:
             figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
         torch.compiler.reset()
         figures["warm s"] = warm_compile_seconds(model, run, prompt, count)
-    behind, noise = regrets(model, prompt, tokens)
-    if not behind < MAX_REGRET + min(1.5 * noise, MAX_NOISE):
-        raise SystemExit(
-            f"the answer is wrong: its regret is {behind:.2f}, and noise's {noise:.2f}"
-        )
-    return {**figures, "regret": behind, "of noise": noise}
+    if not (behind := regret(model, prompt, tokens)) < MAX_REGRET:
+        raise SystemExit(f"the answer is wrong: its tokens are {behind:.2f} behind the likeliest")
+    return {**figures, "regret": behind}
 
 
 def rows(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
