@@ -1,6 +1,7 @@
 """The ops in plain torch: their definition, the CPU path and the tests' oracle.
 
-All arithmetic is float32, and the result is rounded once to the input's type.
+All arithmetic is float32, and the result is rounded once to the input's type. Rows are made
+contiguous before they are summed, since torch orders a sum by its operand's strides.
 """
 
 from collections.abc import Callable
@@ -54,12 +55,12 @@ def fp8_linear(x: Fp8Input, weight: Projection) -> Tensor:
 def _product(x: Tensor, weight: Projection) -> Tensor:
     bias = None if weight.bias is None else weight.bias.float()
     with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x, dequantize(weight), bias)
+        return F.linear(x.contiguous(), dequantize(weight), bias)
 
 
 def fused(x: Tensor, layer: Fused) -> list[Tensor]:
     """[M, K] to each output's [M, N]. A norm's result is rounded too, being a product's input."""
-    rows = x.float()
+    rows = x.float().contiguous()
     if norm := layer.norm:
         rows = rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + norm.eps)
         rows = (rows * (norm.offset + norm.weight.float())).to(x.dtype).float()
