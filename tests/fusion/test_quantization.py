@@ -98,6 +98,7 @@ def test_golden_static_scales():
     )
 
 
+@pytest.mark.quick
 def test_golden_group_scales():
     found = exported(pair("fp8_group_ue8m0"), torch.randn(2, 16, K).to(BF16), **SM90)
     assert_expected_inline(
@@ -110,7 +111,7 @@ def test_golden_group_scales():
 %4 = clamp(%3, 1e-30)
 %5 = div(%4, 448.0)
 %6 = view(%5, int32)
-%7 = detach(%6)
+%7 = alias(%6)
 %8 = add(%7, 8388607)
 %9 = __rshift__(%8, 23)
 %10 = clamp(%9, 0, 254)
@@ -118,7 +119,7 @@ def test_golden_group_scales():
 %12 = _to_copy(%11)
 %13 = __lshift__(%12, 23)
 %14 = view(%13, float32)
-%15 = detach(%14)
+%15 = alias(%14)
 %16 = div(%1, %15)
 %17 = clamp(%16, -448.0, 448.0)
 %18 = _to_copy(%17)

@@ -95,6 +95,8 @@ def show(module, reshapes=True):
 
     for node in module.graph.nodes:
         name = op_name(node).rpartition("::")[2]
+        if name == "detach":  # torch 2.11's name for the alias that follows a traced bit cast
+            name = "alias"
         if node.op == "placeholder":
             name = node.name.lower().removesuffix("_").replace("weight__", "weight.")
             name = name[2:] if name[:2] in ("l_", "b_", "p_") else name
