@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import subprocess
 import sys
 
@@ -147,18 +148,35 @@ def test_the_hub_is_asked_only_for_what_is_needed(tmp_path, monkeypatch):
 
     def download(repository, revision, allow_patterns, **kwargs):
         asked.append((repository, revision, allow_patterns))
-        return str(tmp_path)
+        for name in allow_patterns:
+            if (tmp_path / name).exists():
+                shutil.copy(tmp_path / name, snapshot)
+        return str(snapshot)
 
     expected = write(tmp_path)
     shard(tmp_path)
+    (snapshot := tmp_path / "snapshot").mkdir()
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     model = load("someone/model", revision="v2")
     assert relative_error(logits(model), expected) < 1e-5
     assert model.name_or_path == "someone/model"
     (_, revision, configs), (_, commit, shards) = asked
-    assert (revision, commit) == ("v2", tmp_path.name)
+    assert (revision, commit) == ("v2", snapshot.name)
     assert all(name.endswith(".json") for name in configs)
     assert shards == [f"model-{i}.safetensors" for i in range(3)]
+
+
+def test_a_model_that_transformers_cached_loads_offline(tmp_path, monkeypatch):
+    """Such a cache has the files, but no listing of the commit."""
+    repository, commit = tmp_path / "models--someone--model", "a" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    expected = write(snapshot)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for revision in (None, commit):
+        assert relative_error(logits(load("someone/model", revision=revision)), expected) < 1e-5
 
 
 def test_formats_come_from_the_tensors_when_there_is_no_config(tmp_path):

@@ -166,7 +166,7 @@ class Folder:
         """Every tensor by name, readable until the block ends."""
         index = {} if self.has(_WEIGHTS) else self._index()
         shards = sorted(set(index.values())) or [_WEIGHTS]
-        if not self.is_local:
+        if not self.is_local and not all(map(self.has, shards)):
             self._download(shards, revision=self.path.name)  # the commit that the config is from
         if not index and not self.has(_WEIGHTS):
             raise Error(
@@ -223,7 +223,7 @@ class Folder:
         return tensors[::-1]
 
     def _download(self, names: Sequence[str], revision: str | None, quiet: bool = False) -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import is_offline_mode, snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
         class Silent(tqdm):
@@ -231,11 +231,14 @@ class Folder:
                 super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
         patterns = [glob.escape(name) for name in names]
-        bars = Silent if quiet or all(map(self.has, names)) else None
         try:
             return Path(
                 snapshot_download(
-                    self.source, revision=revision, allow_patterns=patterns, tqdm_class=bars
+                    self.source,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    tqdm_class=Silent if quiet else None,
+                    local_files_only=is_offline_mode(),  # or it would ask for a commit's listing
                 )
             )
         except Exception as error:  # the Hub's own errors, its HTTP client's, and the disk's
