@@ -4,13 +4,14 @@
     python benchmarks/models.py openai/gpt-oss-20b --format mxfp4 --ignore lm_head "*self_attn"
 
 Only config.json is read. Each answer is checked: in an eager pass over all of it, its tokens must
-be the likeliest ones, or all but tie with them.
+be the likeliest ones, or all but tie with them. That pass uses the experts that the answer used.
 """
 
 import argparse
 import contextlib
 import gc
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from unittest import mock
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch._inductor.utils import fresh_cache
 from torch.profiler import ProfilerActivity, profile
 
@@ -32,7 +33,7 @@ from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
 
 WARM_UP, FIRST_TIMED, PROFILED, PROMPT = 4, 16, 8, 8  # tokens
-MAX_REGRET = 0.1  # in standard deviations of the logits; a random token is about 4 behind
+MAX_REGRET = 0.02  # in standard deviations of the logits; a random token is about 4 behind
 Emit = Callable[[int], None]
 
 
@@ -59,6 +60,44 @@ RUNS = {
 
 class Enough(Exception):
     pass
+
+
+class RoutingLog(nn.Module):
+    """Notes what a block of experts is told, in one more kernel or two, and then tells it the same.
+
+    Rounding decides a near tie between two experts. In a random model the other expert changes the
+    later layers' choices too, and two right answers end up far apart.
+    """
+
+    def __init__(self, length: int, top_k: int) -> None:
+        super().__init__()
+        self.ids = nn.Buffer(torch.zeros(length, top_k, dtype=torch.int64))
+        self.weights = nn.Buffer(torch.zeros(length, top_k))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def note(self, experts: nn.Module, args: tuple[Tensor, ...]) -> None:
+        hidden, ids, weights = args
+        positions = self.count + torch.arange(len(hidden), device=hidden.device)
+        self.ids[positions], self.weights[positions] = ids.long(), weights.float()
+        self.count.add_(len(hidden))
+
+    def repeat(self, experts: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        hidden, ids, weights = args
+        return hidden, self.ids[: len(hidden)].to(ids), self.weights[: len(hidden)].to(weights)
+
+
+def blocks_of_experts(model: Any) -> list[Any]:
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+@contextlib.contextmanager
+def routing(model: Any, action: str) -> Iterator[None]:
+    """Each block's log does `action`, from the first position on."""
+    with contextlib.ExitStack() as hooks:
+        for block in blocks_of_experts(model):
+            block.log.count.zero_()
+            hooks.enter_context(block.register_forward_pre_hook(getattr(block.log, action)))
+        yield
 
 
 def random_model(source: str, device: torch.device, format: str | None, ignore: list[str]) -> Any:
@@ -98,10 +137,9 @@ def bytes_a_token(model: Any) -> float:
     embeddings = model.get_input_embeddings().weight
     is_tied = getattr(model.get_output_embeddings(), "weight", None) is embeddings
     total = planning.weight_bytes(model) - (0 if is_tied else embeddings.nbytes)
-    for name, module in model.named_modules():
-        if name.endswith(".experts"):
-            unpicked = 1 - model.config.num_experts_per_tok / module.num_experts
-            total -= unpicked * planning.weight_bytes(module)
+    for block in blocks_of_experts(model):
+        unpicked = 1 - model.config.num_experts_per_tok / block.num_experts
+        total -= unpicked * planning.weight_bytes(block)
     return total
 
 
@@ -143,16 +181,19 @@ def warm_compile_seconds(model: Any, run: Run, prompt: Tensor, count: int) -> fl
 
 def regret(model: Any, prompt: Tensor, tokens: list[int]) -> float:
     answer = prompt.new_tensor([tokens])
-    logits = model(torch.cat([prompt, answer], 1)).logits[0, PROMPT - 1 : -1].float()
+    with routing(model, "repeat"):
+        logits = model(torch.cat([prompt, answer[:, :-1]], 1)).logits[0, PROMPT - 1 :].float()
     return float(((logits.amax(1) - logits.gather(1, answer.T)[:, 0]) / logits.std(1)).mean())
 
 
 def prefill_rate(model: Any, length: int) -> float:
     ids = torch.randint(model.config.vocab_size, (1, length), device=model.device)
-    for _ in range(3):  # the last is timed
+    rates = []
+    for _ in range(5):  # the first builds the kernels
         start = time.perf_counter()
         model(ids, logits_to_keep=1).logits.cpu()
-    return length / (time.perf_counter() - start)
+        rates.append(length / (time.perf_counter() - start))
+    return statistics.median(rates)
 
 
 @contextlib.contextmanager
@@ -166,17 +207,21 @@ def fresh_kernel_cache() -> Iterator[None]:
 
 def measure(model: Any, run: Run, count: int) -> dict[str, float]:
     prompt = torch.arange(1, PROMPT + 1, device=model.device)[None]
+    for block in blocks_of_experts(model):
+        block.log = RoutingLog(PROMPT + count, model.config.num_experts_per_tok).to(model.device)
     with fresh_cache(), fresh_kernel_cache():
         torch.compiler.reset()
         if prompt.is_cuda:
             torch.cuda.reset_peak_memory_stats()
-        tokens, figures = decoded(model, run, prompt, count)
+        with routing(model, "note"):
+            tokens, figures = decoded(model, run, prompt, count)
         if prompt.is_cuda:
             figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
+        if not (behind := regret(model, prompt, tokens)) < MAX_REGRET:
+            raise SystemExit(f"the answer is wrong: it is {behind:.3f} behind the likeliest tokens")
         torch.compiler.reset()
-        figures["warm s"] = warm_compile_seconds(model, run, prompt, count)
-    if not (behind := regret(model, prompt, tokens)) < MAX_REGRET:
-        raise SystemExit(f"the answer is wrong: its tokens are {behind:.2f} behind the likeliest")
+        with routing(model, "note"):
+            figures["warm s"] = warm_compile_seconds(model, run, prompt, count)
     return {**figures, "regret": behind}
 
 
@@ -211,5 +256,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         for name, figures in rows(args):
             first = first or (name, figures["tokens/s"])
-            cells = "".join(f"  {key} {value:,.2f}" for key, value in figures.items())
+            cells = "".join(f"  {key} {value:,.3f}" for key, value in figures.items())
             print(f"{name:15}{figures['tokens/s'] / first[1]:5.2f}x {first[0]}{cells}", flush=True)
