@@ -180,6 +180,22 @@ struct RowStep {
   INLINE u32 first_multiplier() const { return SCALES == Scaling::e8m0 ? scales[2] : pair_of_powers(0); }
 };
 
+// The A operands of the four wgmmas in one half of a step.
+template <bool TWICE>
+INLINE void decode(u32 (&a)[4][4], const RowStep (&rows)[2], int half) {
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const RowStep& row = rows[i % 2];
+    const int stretch = 2 * half + i / 2;
+    u32 pairs[4];
+    row.move(pairs, stretch);
+    UNROLL for (int pair = 0; pair < 4; ++pair) {
+      if (TWICE) pairs[pair] = multiply_pairs<false>(pairs[pair], row.first_multiplier());
+      u32& operand = a[i / 2 * 2 + pair / 2][pair % 2 * 2 + i % 2];
+      pin(operand = multiply_pairs<HALF>(pairs[pair], row.multiplier(stretch, pair)));
+    }
+  }
+}
+
 using Sums = float[TOKENS / 2];
 
 // Each half of the step is decoded while the half before it is being multiplied.
@@ -190,19 +206,11 @@ INLINE void multiply(Sums& sums, const Stage& stage, int warp, Callback earlier_
   const bool large = (rows[0].first_multiplier() | rows[1].first_multiplier()) != pair_of_powers(0);
   const bool twice = SCALES == Scaling::e8m0 && __any_sync(~0u, large);
   UNROLL for (int half = 0; half < 2; ++half) {
-    u32 pairs[4][4];  // [2 * stretch + row]
-    UNROLL for (int i = 0; i < 4; ++i) rows[i % 2].move(pairs[i], 2 * half + i / 2);
-    if (twice) {
-      UNROLL for (int i = 0; i < 16; ++i) {
-        u32& pair = pairs[i / 4][i % 4];
-        pair = multiply_pairs<false>(pair, rows[i / 4 % 2].first_multiplier());
-      }
-    }
     u32 a[4][4];
-    UNROLL for (int i = 0; i < 16; ++i) {
-      const int stretch = i / 8, pair = i / 2 % 4, row = i % 2;
-      const u32 multiplier = rows[row].multiplier(2 * half + stretch, pair);
-      pin(a[i / 4][i % 4] = multiply_pairs<HALF>(pairs[2 * stretch + row][pair], multiplier));
+    if (__builtin_expect(twice, false)) {
+      decode<true>(a, rows, half);
+    } else {
+      decode<false>(a, rows, half);
     }
     wgmma_begin();
     UNROLL for (int i = 0; i < 4; ++i) {
