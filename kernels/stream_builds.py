@@ -72,8 +72,14 @@ def choose_tile(
     return Tile(groups, warps, 2 if room_for_two and chunks > warps else 1, resident)
 
 
-def project_tile(shape: Shape, matrices: int, tokens: int, pairs: int, sms: int) -> Tile:
-    return choose_tile(-(-shape.n // 8) * matrices * pairs, matrices, tokens, _chunks(shape), sms)
+def project_tile(
+    shape: Shape, matrices: int, tokens: int, pairs: int, sms: int, dense: bool = False
+) -> Tile:
+    groups = -(-shape.n // 8) * matrices * pairs
+    tile = choose_tile(groups, matrices, tokens, _chunks(shape), sms, dense)
+    if shape.format.bits == 4 and tokens > 8:  # cuda/staging.cuh has room for 12 warps
+        return tile._replace(warps=min(tile.warps, 12 // tile.resident))
+    return tile
 
 
 def combine_tile(shape: Shape, top_k: int, tokens: int, sms: int) -> Tile:
@@ -137,12 +143,12 @@ def fused_kernel(
 ) -> tuple[Kernel, int]:
     """The kernel and its blocks. `shape.n` is the sum of the outputs' widths."""
     matrices = 1 if shape.activation == "none" else parts
-    groups = -(-shape.n // 8) * matrices
-    tile = choose_tile(groups, matrices, tokens, _chunks(shape), sms, dense=True)
+    tile = project_tile(shape, matrices, tokens, 1, sms, dense=True)
     macros = _macros(shape, tile, is_aligned, None, chip)
     macros.update(TOKENS=tokens, TOKEN_TILES=-(-tokens // 8), PARTS=parts, GATED=matrices - 1)
     macros.update(NORM=int(norm), RESIDUAL=int(residual))
-    return Kernel("fused", macros, chip.binary, 32 * tile.warps), -(-groups // tile.groups)
+    blocks = -(-shape.n * matrices // (8 * tile.groups))
+    return Kernel("fused", macros, chip.binary, 32 * tile.warps), blocks
 
 
 @functools.cache

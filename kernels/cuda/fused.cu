@@ -9,6 +9,7 @@
 constexpr int MATRICES = GATED ? 2 : 1;  // groups alternate between up and gate
 constexpr int OUTPUTS = PARTS / MATRICES, ROWS = 8 * GROUPS / MATRICES;
 constexpr int VECTORS = K / 8;  // of 16 bytes, in a token
+static_assert(!(NORM && STAGED));
 
 struct Output {
   u16* values;  // [TOKENS, n]
@@ -109,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   }
   if constexpr (NORM) normalize(normalized, squares, args);
   Sums sums = {};
-  accumulate<WARPS>(sums, cursor, warp);
+  accumulate<WARPS>(sums, cursor, warp, {&partials[warp].stage, args.x, args.x_stride, TOKENS});
   share(partials, sums, warp, g, t, TOKENS);
 
   constexpr int TOKENS_AT_ONCE = THREADS / ROWS;

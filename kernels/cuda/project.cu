@@ -21,6 +21,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Arguments args) {
+  __shared__ Partials<TOKENS> partials;
   const int warp = warp_index(), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int first_row = blockIdx.x % ceil_div(N, ROWS) * ROWS;
   const i64 first_token = i64(blockIdx.x / ceil_div(N, ROWS)) * TOKENS;  // or the pair
@@ -48,9 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) project(const Ar
     finish[i] = Finish(args.weights[i], expert, min(first_row + row, N - 1));
   }
   Sums sums = {};
-  accumulate<WARPS>(sums, cursor, warp);
-
-  __shared__ Partials<TOKENS> partials;
+  const u16* x = args.x + first_token * args.x_stride;
+  accumulate<WARPS>(sums, cursor, warp, {&partials[warp].stage, x, args.x_stride, tokens});
   share(partials, sums, warp, g, t, tokens);
 
   constexpr int TOKENS_AT_ONCE = THREADS / ROWS;

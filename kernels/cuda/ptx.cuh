@@ -121,6 +121,15 @@ INLINE void stream_8_bytes(u32* to, const u8* from) {
   asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
 }
 
+// Starts a copy to shared memory, or of zeros if not `real`. A thread waits only for its own.
+
+INLINE void copy_16_bytes(uint4& to, const void* from, bool real) {
+  const u32 address = __cvta_generic_to_shared(&to), size = real ? 16 : 0;
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
+}
+
+INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Programmatic dependent launch lets a kernel start while the one before it still runs. Until
 // `wait_for_inputs` it may not read or write anything, as even the weights may be being written.
 // It may prefetch into L2, which every write passes through.

@@ -4,11 +4,12 @@
 // row g of each group of 8 rows, and bytes 16t to 16t + 15 of each 64-byte chunk of that row. The
 // instruction thinks that those are other columns, but a dot product does not depend on the order
 // of its terms: the lane puts the matching activations in B. So the checkpoint's layout is read as
-// it is, and nothing passes through shared memory.
+// it is, and no weight passes through shared memory.
 //
 // Macros: GROUPS (of 8 rows), TOKEN_TILES (of 8 tokens), WARPS, DEPTH (chunks in flight),
 // ALIGNED (rows start on 16 bytes and their scales on 2; otherwise on 8 and 1).
 #pragma once
+#include "staging.cuh"
 #include "weight.cuh"
 
 constexpr int THREADS = 32 * WARPS;
@@ -150,7 +151,7 @@ INLINE void multiply(Sums& sums, const Chunk& chunk, const Inputs& in) {
   }
 }
 
-INLINE void consume(Sums& sums, const Chunk& chunk, const Inputs& in) {
+INLINE void consume(Sums& sums, Chunk& chunk, const Inputs& in) {
   if (SCALES == Scaling::block) {
     Sums unscaled = {};
     multiply<false>(unscaled, chunk, in);
@@ -165,11 +166,12 @@ INLINE void consume(Sums& sums, const Chunk& chunk, const Inputs& in) {
   }
   u32 largest = 0;
   UNROLL for (u32 scale : chunk.scales) largest = max(largest, scale);
+  // The usual product is not in an `else`, since the next loads could then start only after it.
   if (SCALES == Scaling::e8m0 && __any_sync(~0u, largest > LARGEST_E8M0)) {
     multiply<true>(sums, chunk, in);
-  } else {
-    multiply<false>(sums, chunk, in);
+    chunk = {};
   }
+  multiply<false>(sums, chunk, in);
 }
 
 template <int STEP, typename Slot>
@@ -178,32 +180,43 @@ INLINE void refill(Slot& slot, Cursor& cursor, int chunk) {
   cursor.advance(4 * LANE_K * STEP);
 }
 
-// Adds chunks first, first + STEP, ... to `sums`.
+// Adds chunks first, first + STEP, ... to `sums`. If STAGED, x comes by `staging` instead of `cursor`.
 //
 // Weights and activations are refilled apart. The assembler then predicates the loads instead of
 // branching over them, and so can start each as soon as its registers are free.
 template <int STEP>
-INLINE void accumulate(Sums& sums, Cursor cursor, int first) {
+INLINE void accumulate(Sums& sums, Cursor cursor, int first, const Staging staging = {}) {
   Chunk weights[DEPTH] = {};
   Inputs inputs[DEPTH] = {};
   cursor.advance((4 * first + threadIdx.x % 4) * LANE_K);
   Cursor input_cursor = cursor;
   UNROLL for (int i = 0; i < DEPTH; ++i) {
     refill<STEP>(weights[i], cursor, first + i * STEP);
-    refill<STEP>(inputs[i], input_cursor, first + i * STEP);
+    if (!STAGED) refill<STEP>(inputs[i], input_cursor, first + i * STEP);
   }
+  if (STAGED) staging.fetch(4 * LANE_K * first);
   NO_UNROLL for (int chunk = first; chunk < CHUNKS;) {
     UNROLL for (int i = 0; i < DEPTH; ++i, chunk += STEP) {
+      if (STAGED) {
+        staging.take(inputs[i].x);
+        staging.fetch(4 * LANE_K * (chunk + STEP));
+      }
       if (i == 0 || chunk < CHUNKS) consume(sums, weights[i], inputs[i]);
       refill<STEP>(weights[i], cursor, chunk + DEPTH * STEP);
-      refill<STEP>(inputs[i], input_cursor, chunk + DEPTH * STEP);
+      if (!STAGED) refill<STEP>(inputs[i], input_cursor, chunk + DEPTH * STEP);
     }
   }
 }
 
-// [warp][token][8 * group + row]. Padded by 4, a warp's stores land in different banks.
+// A warp's shared memory: the stage, until it has its sums.
 template <int HEIGHT>
-using Partials = float[WARPS][HEIGHT][8 * GROUPS + 4];
+union __align__(STAGED ? 128 : 16) Scratch {
+  Stage stage;
+  float sums[HEIGHT][8 * GROUPS + 4];  // [token][8 * group + row], padded so that the banks differ
+};
+
+template <int HEIGHT>
+using Partials = Scratch<HEIGHT>[WARPS];
 
 // Where a block's warps split K: makes each one's sums known to all.
 template <int HEIGHT>
@@ -211,7 +224,7 @@ INLINE void share(Partials<HEIGHT>& partials, const Sums& sums, int warp, int g,
   UNROLL for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
     const int token = i / 2 * 8 + 2 * t + i % 2;
     UNROLL for (int group = 0; group < GROUPS; ++group) {
-      if (token < tokens) partials[warp][token][8 * group + g] = sums[i / 2][group][i % 2];
+      if (token < tokens) partials[warp].sums[token][8 * group + g] = sums[i / 2][group][i % 2];
     }
   }
   __syncthreads();
@@ -224,7 +237,7 @@ INLINE float output_of(const Partials<HEIGHT>& partials, const Finish (&finish)[
   float values[MATRICES];
   UNROLL for (int i = 0; i < MATRICES; ++i) {
     float sum = 0;
-    UNROLL for (auto& from : partials) sum += from[token][(row / 8 * MATRICES + i) * 8 + row % 8];
+    UNROLL for (auto& from : partials) sum += from.sums[token][(row / 8 * MATRICES + i) * 8 + row % 8];
     values[i] = finish[i](sum);
   }
   return MATRICES == 2 ? activate(values[MATRICES - 1], values[0]) : activate(values[0]);

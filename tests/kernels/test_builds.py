@@ -105,6 +105,7 @@ def test_stream(arch, format, dtype, launched, tmp_path):
             code, shared = disassemble(kernel, tmp_path)
             assert f"HMMA.16816.F32{'.BF16' if in_bf16 else ''} " in code
             assert re.search(r"LDG\.E\.NA\S*\.128", code)
+            assert ("LDGSTS" in code) == (FORMATS[format].bits == 4 and kernel is launched[0])
             assert ("ACQBULK" in code) == arch.has("pdl")
             if arch.has("pdl"):
                 assert code.index("ACQBULK") < code.index("LDG"), "a load before the wait"

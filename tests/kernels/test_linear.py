@@ -53,6 +53,15 @@ def test_large_shapes_repeat_bit_for_bit(kernel, tokens, n, k):
     assert torch.equal(kernel.linear(x, weight), kernel.linear(x, weight))
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_long_rows_at_11_tokens(kernel, format):
+    """Each warp's stage is filled several times, the last with part of a chunk. NaNs lie past it."""
+    pool = torch.full((16, 4224), torch.nan, device=kernel.device, dtype=kernel.dtype)
+    x, weight = pool[:11, :4128].normal_(), projection(random_weight(format, 24, 4128))
+    expected = reference.linear(x.float().cpu(), weight)
+    assert relative_error(kernel.linear(x, weight), expected) < kernel.rounding
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
 def test_tiled_scales(kernel, format):
     weight = projection(random_weight(format, 200, 1120))

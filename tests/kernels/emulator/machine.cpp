@@ -10,6 +10,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 Index threadIdx, blockIdx;
 
@@ -32,6 +33,12 @@ const char* fault;
 
 Post posts[2][32];  // one set is read while the next is written
 int round_parity;
+
+struct Copy {
+  void* to;
+  char bytes[16];
+};
+std::vector<Copy> copies[MOST_THREADS];
 
 struct Launch {
   void (*kernel)(const void*);
@@ -119,6 +126,7 @@ extern "C" const char* run(void (*kernel)(const void*), const void* arguments, i
   launch = {kernel, arguments, *shared, {}, tensors, tensor_count};
   dl_iterate_phdr(find_constants, constant);
   fault = nullptr;
+  for (auto& left_by_a_fault : copies) left_by_a_fault.clear();
   while (started < threads) start(started++);
   for (blockIdx.x = 0; blockIdx.x < unsigned(blocks) && !fault; ++blockIdx.x) run_block(threads / 32);
   if (fault) started = 0;
@@ -133,6 +141,18 @@ const Post* exchange(const Post& mine) {
 }
 
 void __syncthreads() { pause(Stop::barrier); }
+
+void start_copy(void* to, const void* from) {
+  check_access(to, 16, true);
+  if (from) check_access(from, 16, false);
+  Copy& copy = copies[threadIdx.x].emplace_back(Copy{to});
+  if (from) memcpy(copy.bytes, from, 16);
+}
+
+void wait_for_copies() {
+  for (const Copy& copy : copies[threadIdx.x]) memcpy(copy.to, copy.bytes, 16);
+  copies[threadIdx.x].clear();
+}
 
 float from_16_bits(unsigned short bits, bool fp16) {
   if (fp16) return __builtin_bit_cast(_Float16, bits);

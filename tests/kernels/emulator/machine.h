@@ -12,6 +12,10 @@ const Post* exchange(const Post& mine);
 
 void __syncthreads();
 
+// 16 bytes, or zeros from null. They land only when the thread waits, so an early read is wrong.
+void start_copy(void* to, const void* from);
+void wait_for_copies();
+
 // mma.sync.m16n8k16. A post is a0 to a3, b0 and b1.
 void multiply_tile(float (&top)[2], float (&bottom)[2], const Post& mine, bool fp16);
 

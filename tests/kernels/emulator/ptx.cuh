@@ -109,5 +109,7 @@ inline void stream_bytes(u32* to, const u8* from, int size) {
 inline void stream_16_bytes(u32* to, const u8* from) { stream_bytes(to, from, 16); }
 inline void stream_8_bytes(u32* to, const u8* from) { stream_bytes(to, from, 8); }
 
+inline void copy_16_bytes(uint4& to, const void* from, bool real) { start_copy(&to, real ? from : nullptr); }
+
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {}
