@@ -4,7 +4,8 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT
+
+from tests.support.helpers import ROOT
 
 EXPECTED = {
     "compile_a_model.py": r"changes the output by 1\d%",

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import random_experts, random_routing, random_weight
 
 import fp4pass
 from fp4pass.lowering.formats import FORMATS
+from tests.support.helpers import random_experts, random_routing, random_weight
 
 pytestmark = pytest.mark.quick
 TARGETS = ("sm80", "sm90", "sm100", "sm110", "sm120")

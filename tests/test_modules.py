@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random_experts, random_routing, random_weight, relative_error
 
 import fp4pass
 from fp4pass import QuantExperts, QuantLinear, QuantWeight
 from fp4pass.kernels import codec
 from fp4pass.lowering.formats import FORMATS
+from tests.support.helpers import random_experts, random_routing, random_weight, relative_error
 
 pytestmark = pytest.mark.quick
 E4M3 = torch.float8_e4m3fn

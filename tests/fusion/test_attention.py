@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import relative_error
-from tracing import Module, both_tracers, check, lower
 
 import fp4pass
+from tests.support.helpers import relative_error
+from tests.support.tracing import Module, both_tracers, check, lower
 
 Q, KEYS, VALUES = torch.randn(2, 6, 1, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 4)
 MASK = torch.tensor([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]]).bool().view(2, 1, 1, 5)

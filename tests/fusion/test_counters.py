@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from checkpoints import tiny_model
 from expecttest import assert_expected_inline
-from tracing import Module, both_tracers, lower
 
 import fp4pass
 from fp4pass.recognise.nodes import op_name
+from tests.support.checkpoints import tiny_model
+from tests.support.tracing import Module, both_tracers, lower
 
 
 def lowered(function, **options):

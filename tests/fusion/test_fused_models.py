@@ -1,11 +1,7 @@
 """Fusions in whole models, and in layers that fp4pass did not build."""
 
-import emulator
 import pytest
 import torch
-from checkpoints import IDS, tiny_model
-from helpers import DEVICES, relative_error
-from tracing import both_tracers, check
 
 import fp4pass
 from fp4pass import diagnosis
@@ -13,6 +9,10 @@ from fp4pass.kernels import stream
 from fp4pass.lowering import fusion
 from fp4pass.lowering.targets import ARCHS
 from fp4pass.recognise.nodes import value
+from tests.support import emulator
+from tests.support.checkpoints import IDS, tiny_model
+from tests.support.helpers import DEVICES, relative_error
+from tests.support.tracing import both_tracers, check
 
 ATTENTION = ["q_proj k_proj v_proj: shared_input norm", "o_proj: residual"]
 MLP = ["up_proj gate_proj: activation norm", "down_proj: residual"]

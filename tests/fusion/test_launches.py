@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import random_weight, relative_error
-from tracing import Module, both_tracers, check, lower
 
 import fp4pass
 from fp4pass import QuantLinear
+from tests.support.helpers import random_weight, relative_error
+from tests.support.tracing import Module, both_tracers, check, lower
 
 K = 64
 X = torch.randn(1, 2, K)

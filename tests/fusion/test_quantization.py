@@ -6,8 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import random_weight, relative_error
-from tracing import Module, both_tracers, check, lower
 
 import fp4pass
 from fp4pass import ops
@@ -15,6 +13,8 @@ from fp4pass.kernels import codec, reference
 from fp4pass.kernels.operands import Fp8Input
 from fp4pass.lowering import folding, providers
 from fp4pass.lowering.targets import arch_of
+from tests.support.helpers import random_weight, relative_error
+from tests.support.tracing import Module, both_tracers, check, lower
 
 K = 256
 X = torch.randn(2, 3, K)

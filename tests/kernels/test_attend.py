@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import relative_error
-from under_test import INTERPRETING, halves
 
 from fp4pass.kernels.triton import attention
+from tests.support.helpers import relative_error
+from tests.support.under_test import INTERPRETING, halves
 
 pytestmark = [] if INTERPRETING else pytest.mark.gpu
 DEVICE = "cpu" if INTERPRETING else "cuda"

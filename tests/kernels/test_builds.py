@@ -7,15 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import triton
-from helpers import (
-    TEST_ALL,
-    experts_block,
-    projection,
-    random_experts,
-    random_routing,
-    random_weight,
-)
-from offline import compiling_for
 
 from fp4pass.calls import ExpertsCall
 from fp4pass.kernels import driver, hopper, nvrtc, stream, widen
@@ -28,6 +19,15 @@ from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import ARCHS, GPUS, Target, arch_named
 from fp4pass.lowering.toolchain import installed_toolchain
+from tests.support.helpers import (
+    TEST_ALL,
+    experts_block,
+    projection,
+    random_experts,
+    random_routing,
+    random_weight,
+)
+from tests.support.offline import compiling_for
 
 pytestmark = pytest.mark.skipif(nvrtc.version() is None, reason="this torch brings no NVRTC")
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -1,8 +1,9 @@
 """The emulator notices the faults that it is there for."""
 
-import emulator
 import pytest
 import torch
+
+from tests.support import emulator
 
 pytestmark = emulator.needs_gcc
 SOURCE = """

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from helpers import experts_block, random_experts, random_routing, relative_error
-from under_test import each_kernel, halves
 
 from fp4pass.kernels import reference
 from fp4pass.kernels.operands import Experts
 from fp4pass.lowering.formats import FORMATS
+from tests.support.helpers import experts_block, random_experts, random_routing, relative_error
+from tests.support.under_test import each_kernel, halves
 
 pytestmark = each_kernel
 

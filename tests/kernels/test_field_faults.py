@@ -2,7 +2,11 @@
 
 import pytest
 import torch
-from helpers import (
+
+from fp4pass import QuantExperts, QuantWeight
+from fp4pass.kernels import reference
+from fp4pass.kernels.codec import encode_e2m1
+from tests.support.helpers import (
     experts_block,
     projection,
     random_experts,
@@ -10,11 +14,7 @@ from helpers import (
     random_weight,
     relative_error,
 )
-from under_test import Offered, each_backend, halves
-
-from fp4pass import QuantExperts, QuantWeight
-from fp4pass.kernels import reference
-from fp4pass.kernels.codec import encode_e2m1
+from tests.support.under_test import Offered, each_backend, halves
 
 pytestmark = each_backend
 E4M3 = torch.float8_e4m3fn

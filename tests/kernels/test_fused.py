@@ -1,16 +1,16 @@
 """The kernel for linears that are fused with each other and their neighbours."""
 
-import emulator
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import projection, random_weight, relative_error
-from under_test import Emulated, Kernel, halves, to_device
 
 from fp4pass.kernels import reference, stream
 from fp4pass.kernels.operands import Fused, Norm
 from fp4pass.kernels.tiling import tile_scales
 from fp4pass.lowering.formats import FORMATS
+from tests.support import emulator
+from tests.support.helpers import projection, random_weight, relative_error
+from tests.support.under_test import Emulated, Kernel, halves, to_device
 
 BF16, FP16 = torch.bfloat16, torch.float16
 

@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import TEST_ALL
+
+from tests.support.helpers import TEST_ALL
 
 # These take minutes between them. The linear tests decode every format.
 SLOW = [
@@ -30,7 +31,7 @@ SLOW = [
 def test_the_kernel_tests_pass_in_tritons_interpreter(tests):
     """The interpreter must be chosen before Triton is imported, so it gets a process of its own."""
     command = [sys.executable, "-m", "pytest", "-q", str(Path(__file__).with_name(tests))]
-    command += ["-p", "interpreting"]
+    command += ["-p", "tests.support.interpreting"]
     if not TEST_ALL:
         command += ["-k", " and ".join(f"not ({case})" for case in SLOW)]
     environment = {**os.environ, "TRITON_INTERPRET": "1"}

@@ -1,14 +1,14 @@
 import pytest
 import torch
-from helpers import projection, random_weight, relative_error
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from under_test import each_kernel, halves, to_device
 
 from fp4pass import QuantWeight
 from fp4pass.kernels import reference
 from fp4pass.kernels.tiling import tile_scales
 from fp4pass.lowering.formats import FORMATS
+from tests.support.helpers import projection, random_weight, relative_error
+from tests.support.under_test import each_kernel, halves, to_device
 
 pytestmark = each_kernel
 E4M3 = torch.float8_e4m3fn

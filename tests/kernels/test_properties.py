@@ -2,11 +2,8 @@
 
 import random
 
-import emulator
 import pytest
 import torch
-from helpers import TEST_ALL, projection, random_routing, random_weight
-from under_test import Emulated
 
 from fp4pass.calls import ExpertsCall, LinearCall
 from fp4pass.kernels.operands import Experts
@@ -15,6 +12,9 @@ from fp4pass.lowering import plan, providers
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
 from fp4pass.lowering.targets import ARCHS, Target, arch_of
+from tests.support import emulator
+from tests.support.helpers import TEST_ALL, projection, random_routing, random_weight
+from tests.support.under_test import Emulated
 
 each_seed = pytest.mark.parametrize("seed", range(60 if TEST_ALL else 6))
 on_each_backend = pytest.mark.parametrize(

@@ -1,16 +1,16 @@
 """MXFP4 to FP8, on a GPU and in the emulator."""
 
-import emulator
 import pytest
 import torch
-from helpers import projection, random_weight, relative_error
-from under_test import to_device
 
 from fp4pass import QuantWeight
 from fp4pass.kernels import codec
 from fp4pass.kernels.tiling import tile_scales
 from fp4pass.kernels.widen import widen
 from fp4pass.lowering.targets import ARCHS, arch_of
+from tests.support import emulator
+from tests.support.helpers import projection, random_weight, relative_error
+from tests.support.under_test import to_device
 
 
 @pytest.fixture(

@@ -1,17 +1,17 @@
 """What only Inductor can show: the code that it generates around a recognised layer."""
 
 import pytest
-import spellings as s
-import test_expert_blocks as blocks
-import test_scaled_mm as scaled
 import torch
-from helpers import DEVICES, relative_error
 from torch._inductor import compile_fx as inductor
 from torch._inductor.utils import run_and_get_code
 
 from fp4pass import internals
 from fp4pass.backend import backend
 from fp4pass.recognise import assert_in_graph
+from tests.recognise import test_expert_blocks as blocks
+from tests.recognise import test_scaled_mm as scaled
+from tests.support import spellings as s
+from tests.support.helpers import DEVICES, relative_error
 
 X = torch.randn(3, 64, generator=torch.Generator().manual_seed(1)).bfloat16()
 

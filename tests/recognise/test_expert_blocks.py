@@ -1,17 +1,17 @@
 """Blocks of experts on weights that plain torch code dequantizes."""
 
 import pytest
-import spellings as s
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import random_routing, random_weight, relative_error
-from tracing import Module, both_tracers, check, lower, show
 from transformers.integrations import moe
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
 
 import fp4pass
+from tests.support import spellings as s
+from tests.support.helpers import random_routing, random_weight, relative_error
+from tests.support.tracing import Module, both_tracers, check, lower, show
 
 E, H, WIDTH, TOP_K = 4, 64, 32, 2
 FORWARDS = {"grouped": moe.grouped_mm_experts_forward, "batched": moe.batched_mm_experts_forward}

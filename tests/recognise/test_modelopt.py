@@ -5,10 +5,10 @@ import io
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import relative_error
-from tracing import show
 
 import fp4pass
+from tests.support.helpers import relative_error
+from tests.support.tracing import show
 
 mtq = pytest.importorskip("modelopt.torch.quantization", reason="needs the test-sources extra")
 

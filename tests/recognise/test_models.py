@@ -1,14 +1,14 @@
 """Whole transformers models, in which the layers sit among attention, norms and routers."""
 
 import pytest
-import spellings as s
 import torch
-from helpers import random_weight, relative_error
 from torch.nn.utils import parametrize
-from tracing import check
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 import fp4pass
+from tests.support import spellings as s
+from tests.support.helpers import random_weight, relative_error
+from tests.support.tracing import check
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 128}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}

@@ -4,17 +4,17 @@ import io
 import random
 
 import pytest
-import spellings as s
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import random_weight, relative_error
-from spellings import plain_linear
-from tracing import Module, both_tracers, check, lower
 
 import fp4pass
 from fp4pass.kernels.tiling import tile_scales, untile_scales
 from fp4pass.recognise import slices
+from tests.support import spellings as s
+from tests.support.helpers import random_weight, relative_error
+from tests.support.spellings import plain_linear
+from tests.support.tracing import Module, both_tracers, check, lower
 
 X = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(1))
 

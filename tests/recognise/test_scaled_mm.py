@@ -3,13 +3,13 @@
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import random_weight, relative_error
-from tracing import Module, both_tracers, check, lower
 
 import fp4pass
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import MXFP8, NVFP4
 from fp4pass.kernels.tiling import tile_scales
+from tests.support.helpers import random_weight, relative_error
+from tests.support.tracing import Module, both_tracers, check, lower
 
 E4M3, FP4, E8M0 = torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 N, K = 128, 512

@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import relative_error
-from tracing import Module, both_tracers, check, lower
+
+from tests.support.helpers import relative_error
+from tests.support.tracing import Module, both_tracers, check, lower
 
 pytest.importorskip("torchao", reason="needs the test-sources extra")
 
