@@ -1,0 +1,170 @@
+"""How far from eager mode a result may be: a rewrite may round less than its source, never more.
+
+The source runs in eager mode with float64 shadows of its tensors. One shadow is never rounded. In
+the others, each op that rounds in the source has its operands and its result moved at random by
+about that rounding. Their spread shows, for each element, what rounding in the source's own dtypes
+can do to it, with cancellation, underflow and the steps of a quantizer all counted.
+
+Shadows belong to storages, so aliases and writes need no rules. A cast to FP8 is part of what a
+program means, and is kept. Integers are not shadowed.
+"""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.search.stand_ins import scaled_product
+
+aten = torch.ops.aten
+ROUNDED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+LONGEST_SUM = 256  # terms, whose roundings add up to the square root of that
+MARGIN = 2  # over the furthest sample, since the samples are few
+UNDECLARED_WRITERS = (aten.native_batch_norm.default,)
+
+
+def noise_level(dtype):
+    """Two roundings to the dtype, and those of a sum, which is in float32 at least."""
+    accumulator = torch.promote_types(dtype, torch.float32)
+    return torch.finfo(dtype).eps + LONGEST_SUM**0.5 * torch.finfo(accumulator).eps / 2
+
+
+class Shadows(TorchDispatchMode):
+    def __init__(self, samples):
+        super().__init__()
+        self._count = 1 + samples
+        self._storages = {}
+        self._generator = torch.Generator().manual_seed(0)
+
+    def of(self, tensor):
+        """The unrounded values and then each sample, stacked."""
+        return self._view(tensor) if self._has(tensor) else _widened(tensor)[None]
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        operands = _tensors([args, list(kwargs.values())])
+        if any(type(t) not in (torch.Tensor, torch.nn.Parameter) for t in operands):
+            return NotImplemented  # a subclass runs ops on its inner tensors, which come back here
+        if func.is_view or "empty" in func.__name__:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable or func in UNDECLARED_WRITERS:
+            return self._write(func, args, kwargs, operands)
+        result = func(*args, **kwargs)
+        outputs = _tensors([result])
+        if outputs and _is_shadowed(outputs[0].dtype):
+            self._compute(func, args, kwargs, operands, outputs)
+        return result
+
+    def _compute(self, func, args, kwargs, operands, outputs):
+        dtype = outputs[0].dtype
+        if not any(map(self._has, operands)) and func.namespace == "aten":
+            if dtype not in ROUNDED:
+                return
+            exact = _tensors([_call_wide(func, args, kwargs, _widened)])[0]
+            if dtype != torch.float64 and torch.equal(exact, outputs[0].double()):
+                return
+        samples = {}
+        for operand in operands:
+            samples[id(operand)] = self.of(operand).expand(self._count, *operand.shape)
+            level = dtype if dtype in ROUNDED else operand.dtype
+            if operand.is_floating_point() and level in ROUNDED:
+                samples[id(operand)] = self._moved(samples[id(operand)], level)
+        self._store(outputs, self._run(func, args, kwargs, samples))
+
+    def _write(self, func, args, kwargs, operands):
+        if not any(t.dtype in ROUNDED or self._has(t) for t in operands):
+            return func(*args, **kwargs)
+        samples = {
+            id(t): self._view(t) if _is_shadowed(t.dtype) else torch.stack([t] * self._count)
+            for t in operands
+        }
+        runs = self._run(func, args, kwargs, samples)
+        result = func(*args, **kwargs)
+        self._store(_tensors([result]), runs)
+        return result
+
+    def _run(self, func, args, kwargs, samples):
+        return [
+            _tensors([_call_wide(func, args, kwargs, lambda t, i=i: samples[id(t)][i])])
+            for i in range(self._count)
+        ]
+
+    def _store(self, outputs, runs):
+        for output, samples in zip(outputs, zip(*runs, strict=True), strict=True):
+            if _is_shadowed(output.dtype) and output.numel() and samples[0].shape == output.shape:
+                stacked = _widened(torch.stack(samples))
+                rounds = output.dtype in ROUNDED
+                self._view(output).copy_(self._moved(stacked, output.dtype) if rounds else stacked)
+
+    def _moved(self, samples, dtype):
+        """Below the normal range, a rounding is a fixed step, but never more than the value."""
+        level = noise_level(dtype)
+        relative = (level * torch.finfo(dtype).tiny / samples.abs()).clamp_(level, 1)
+        noise = torch.empty(samples.shape).uniform_(-1, 1, generator=self._generator)
+        noise[0] = 0
+        return relative.mul_(noise).add_(1).mul_(samples)
+
+    def _has(self, tensor):
+        return (tensor.untyped_storage(), tensor.dtype) in self._storages
+
+    def _view(self, tensor):
+        key = tensor.untyped_storage(), tensor.dtype
+        if key not in self._storages:
+            values = _widened(torch.empty(0, dtype=tensor.dtype).set_(key[0]))
+            self._storages[key] = values.repeat(self._count, 1)
+        whole = self._storages[key]
+        shape, strides = (self._count, *tensor.shape), (whole.shape[1], *tensor.stride())
+        return whole.as_strided(shape, strides, tensor.storage_offset())
+
+
+def _is_shadowed(dtype):
+    return dtype.is_floating_point or dtype == torch.bool
+
+
+def _widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _tensors(values):
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += _tensors(value)
+        elif isinstance(value, torch.Tensor):
+            found.append(value)
+    return found
+
+
+def _call_wide(func, args, kwargs, sample):
+    """In float64, or in float32 for the ops that have no such kernel."""
+    narrow = func.namespace != "aten" or func == aten._grouped_mm.default
+
+    def convert(value):
+        if isinstance(value, list | tuple):
+            return [convert(item) for item in value]
+        if isinstance(value, torch.dtype) and value in ROUNDED:
+            return torch.float32 if narrow else torch.float64
+        if not isinstance(value, torch.Tensor):
+            return value
+        if not narrow:
+            return sample(value)
+        return sample(value).float() if value.dtype in ROUNDED else value
+
+    func = scaled_product if func == aten._scaled_mm.default else func
+    return func(*convert(args), **{key: convert(value) for key, value in kwargs.items()})
+
+
+def disagreement(actual, eager, shadows):
+    """A sentence on the first element that rounding does not explain, or None.
+
+    Nothing is asked of an element that the source does not keep finite, with or without rounding.
+    """
+    actual, eager, shadows = actual.double(), eager.double(), shadows.double()
+    exact = shadows[0]
+    allowed = MARGIN * (torch.cat([shadows, eager[None]]) - exact).abs().amax(0)
+    wrong = allowed.isfinite() & ~((actual - exact).abs() <= allowed)
+    if not wrong.any():
+        return None
+    at = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} elements are off: {list(at)} is {actual[at]:.9g},"
+        f" eager mode gives {eager[at]:.9g} and float64 {exact[at]:.9g} +- {allowed[at]:.2g}"
+    )
