@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer, DynamicCache
 
 import fp4pass
-from fp4pass.caching import cache_keyword
+from fp4pass.generation.caching import cache_keyword
 from fp4pass.lowering.formats import FORMATS
 
 CHAPTERS = ("objects", "execmodel", "customization")

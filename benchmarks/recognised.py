@@ -18,9 +18,7 @@ from torch import Tensor, fx, nn
 
 import fp4pass
 from fp4pass.backend import backend
-from fp4pass.graph import lower
 from fp4pass.kernels.tiling import untile_scales
-from fp4pass.options import Options
 
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
 MAX_ERROR = 0.02  # bf16 arithmetic through a few blocks
@@ -130,7 +128,7 @@ def pass_time(counts: list[int]) -> None:
 
     def timed(module: fx.GraphModule, inputs: list[Tensor]) -> Callable[..., object]:
         size, start = len(module.graph.nodes), time.perf_counter()
-        report = lower(module, Options())
+        report = fp4pass.lower(module, inputs)
         taken, layers = time.perf_counter() - start, len(report.to_dict()["layers"])
         print(f"{layers:8}{size:8}{taken:10.2f}{taken / layers * 1e3:14.2f}", flush=True)
         return module.forward

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 
-from fp4pass import internals
-from fp4pass.graph import lower
+from fp4pass import torch_private
+from fp4pass.graph.inputs import CallInputs
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import CPU, arch_of
 from fp4pass.options import Options
-from fp4pass.recognise import CallInputs, Opened, TableSwitch, assert_in_graph
-from fp4pass.tensorrt.compiler import CompiledGraph
+from fp4pass.pipeline import run_pass
+from fp4pass.recognise import Opened, TableSwitch, assert_in_graph
 
 log = logging.getLogger("fp4pass")
 
@@ -33,20 +33,22 @@ class Backend:
             compiler = given.pop("compiler", "inductor")
             parsed = Options.parse(given)
             if compiler == "tensorrt":
+                from fp4pass.tensorrt.compiler import CompiledGraph
+
                 return CompiledGraph(module, parsed)
             if compiler != "inductor":
                 raise Error(f"compiler must be inductor or tensorrt, not {compiler!r}")
             known = CallInputs(module, inputs)
-            report = lower(module, parsed, known)
+            report = run_pass(module, parsed, known)
         except Error as error:
             return _raising(str(error))
         log.info("%s", report)
         settings = parsed.inductor
         if _lacks_e4m3(parsed, inputs):
-            settings = internals.leaving_e4m3_to_aten(settings)
+            settings = torch_private.leaving_e4m3_to_aten(settings)
         assert_in_graph(module, {at: t for at, t in known.tables.items() if not t.is_cpu})
         opened = Opened(module)
-        compiled = internals.compile_with_inductor(module, opened.arguments(inputs), settings)
+        compiled = torch_private.compile_with_inductor(module, opened.arguments(inputs), settings)
         compiled = opened.taking_holders(compiled)
         if not known.tables:
             return compiled
@@ -60,7 +62,7 @@ class Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
-        internals.reset_cuda_graphs()
+        torch_private.reset_cuda_graphs()
 
 
 def _lacks_e4m3(options: Options, inputs: Sequence[Any]) -> bool:

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import fp4pass.ops  # noqa: F401 (defines torch.ops.fp4pass)
+from fp4pass import torch_private
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Experts
 from fp4pass.kernels.reference import ACTIVATIONS
 from fp4pass.lowering.formats import QuantWeight
 from fp4pass.lowering.problem import Problem
+from fp4pass.ops import linear
+from fp4pass.ops.op import plan_canonical
 from fp4pass.state import Operands, PackedWeight, QuantLayer
 
 log = logging.getLogger("fp4pass")
@@ -48,9 +50,12 @@ class QuantLinear(PackedWeight, QuantLayer):
         _keep_16_bits_if_uncalibrated(self, [w])
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = torch.ops.fp4pass.linear.default(
-            _autocast(x), *self.operands(), self.format_operand, self.input_scheme, self.preferences
-        )
+        tensors = _autocast(x), *self.operands()
+        texts = self.format_operand, self.input_scheme, self.preferences
+        # The way through the dispatcher to a kernel in Python costs more than the launch.
+        if not torch.compiler.is_compiling() and torch_private.can_skip_dispatcher(tensors):
+            return linear.OP.run(plan_canonical, *tensors, *texts)
+        out: Tensor = torch.ops.fp4pass.linear.default(*tensors, *texts)
         return out
 
     def holders(self) -> dict[str, PackedWeight]:

@@ -1,10 +1,11 @@
 """What the pass decided for each layer, and why."""
 
 import io
+import math
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from fp4pass.lowering.choice import Choice
+from fp4pass.lowering.choice import Choice, Step
 from fp4pass.lowering.problem import Evidence
 
 
@@ -40,6 +41,7 @@ class Report:
     _skipped: list[tuple[str, str]] = field(default_factory=list)  # name and reason
     _fused: list[Fusion] = field(default_factory=list)
     _unfused: list[str] = field(default_factory=list)  # the reasons
+    graph: str = field(default="", repr=False)  # as the pass left it; empty if nothing was traced
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -55,8 +57,7 @@ class Report:
 
     def _hints(self) -> list[str]:
         hints = [hint for layer in self._layers for hint in layer.choice.hints]
-        hints += [f"some linears are not fused: {reason}" for reason in self._unfused]
-        return list(dict.fromkeys(hints))
+        return list(dict.fromkeys([*hints, *self._unfused]))
 
     def __str__(self) -> str:
         text = io.StringIO()
@@ -90,23 +91,35 @@ class Report:
 
     def _table(self) -> Table:
         table = Table(box=None, pad_edge=False)
-        for heading in ("layer", "op", "format", "tokens", "backend", "activations", "evidence"):
+        for heading in ("layer", "op", "format", "tokens", "kernel", "activations", "evidence"):
             table.add_column(heading, overflow="fold")
         rows = [
             (layer.name, (layer.op, layer.format, layer.choice.steps)) for layer in self._layers
         ]
         for name, (op, format, steps) in _fold(rows):
-            ends = [f"-{step.min_tokens - 1}" for step in steps[1:]] + ["+"]
+            lines = list(_kernels(steps))
+            ends = [f"-{first - 1}" for first, *_ in lines[1:]] + ["+"]
             table.add_row(
                 _plain(name),
                 op,
                 format,
-                "\n".join(f"{step.min_tokens}{end}" for step, end in zip(steps, ends, strict=True)),
-                "\n".join(step.backend for step in steps),
-                "\n".join(step.precision for step in steps),
-                "\n".join(step.evidence for step in steps),
+                "\n".join(f"{line[0]}{end}" for line, end in zip(lines, ends, strict=True)),
+                "\n".join(kernel for _, kernel, _ in lines),
+                "\n".join(step.precision for *_, step in lines),
+                "\n".join(step.evidence for *_, step in lines),
             )
         return table
+
+
+def _kernels(steps: Sequence[Step]) -> Iterator[tuple[int, str, Step]]:
+    """Each kernel's first token count and name, such as `direct.stream`, with its step."""
+    ends = [*(later.min_tokens for later in steps[1:]), math.inf]
+    for step, end in zip(steps, ends, strict=True):
+        names = {step.min_tokens: step.backend}
+        for first, name in step.kernels:
+            if first < end:
+                names[max(first, step.min_tokens)] = f"{step.backend}.{name}"
+        yield from ((first, name, step) for first, name in names.items())
 
 
 def _layer_dict(layer: Layer) -> dict[str, Any]:
@@ -122,6 +135,9 @@ def _layer_dict(layer: Layer) -> dict[str, Any]:
                 "evidence": step.evidence,
             }
             for step in layer.choice.steps
+        ],
+        "kernels": [
+            {"min_tokens": first, "name": name} for first, name, _ in _kernels(layer.choice.steps)
         ],
         "rejected": dict(layer.choice.rejected),
     }

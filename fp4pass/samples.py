@@ -1,14 +1,27 @@
 """Random layers, for `fp4pass doctor`, the benchmarks and the tests."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from fp4pass.kernels.operands import Projection
 from fp4pass.lowering.formats import FORMATS, QuantWeight
-from fp4pass.modules import QuantExperts
+
+if TYPE_CHECKING:
+    from fp4pass.modules import QuantExperts
 
 Device = torch.device | str
+
+# One count between each two thresholds of the kernels. Small ones repeat, to be judged together.
+TOKEN_COUNTS = (*[1] * 16, *[5] * 4, 12, 12, 40, 160)
+ROUNDING_BOUND = 0.008  # for a relative error. Rounding a result to bf16 costs about 0.003.
+_INPUT_SCALES = {"nvfp4": 0.004, "fp8_tensor": 0.03}  # that suit normally distributed inputs
+
+
+def usual_scheme(format: str) -> str:
+    """How checkpoints in this format most often quantize their activations."""
+    return {"fp8_channel": "fp8_token", "fp8_block": "fp8_group"}.get(format, format)
 
 
 def random_weight(format: str, *shape: int, device: Device = "cpu", **kwargs: Any) -> QuantWeight:
@@ -32,6 +45,15 @@ def random_weight(format: str, *shape: int, device: Device = "cpu", **kwargs: An
     return QuantWeight(data, scale, format, **kwargs)
 
 
+def random_projection(
+    format: str, *shape: int, dtype: torch.dtype | None = None, device: Device = "cpu"
+) -> Projection:
+    """The same as kernels take it, with an input scale. Given a `dtype`, it has a bias of it."""
+    w = random_weight(format, *shape, device=device, input_scale=_INPUT_SCALES.get(format))
+    bias = None if dtype is None else torch.randn(shape[:-1], dtype=dtype, device=device)
+    return Projection(FORMATS[format], w.data, w.scale, w.global_scale, w.input_scale, bias)
+
+
 def random_experts(
     format: str,
     count: int,
@@ -41,8 +63,10 @@ def random_experts(
     bias: bool = False,
     device: Device = "cpu",
     **kwargs: Any,
-) -> QuantExperts:
+) -> "QuantExperts":
     """`relu2` experts have no gate. `kwargs` go to each `QuantWeight`."""
+    from fp4pass.modules import QuantExperts  # which imports the ops, whose samples are made here
+
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     if activation == "relu2":
         del shapes["gate"]

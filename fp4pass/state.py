@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp4pass.calls import format_operand
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Packing, Projection
 from fp4pass.lowering import layouts
 from fp4pass.lowering.formats import FORMATS, QuantWeight
 from fp4pass.lowering.problem import Problem
+from fp4pass.ops.operands import format_operand
 
 Operands = tuple[Tensor | None, ...]
 _PARTS = ("weight", "weight_scale", "weight_scale_2", "input_scale")
@@ -103,7 +103,7 @@ class QuantLayer(nn.Module):
     Whatever layout they are in, `state_dict` and `load_state_dict` speak the checkpoint's.
     """
 
-    preferences = ""  # see options.Preferences
+    preferences = ""  # as `Preferences.encode` gives them
 
     def holders(self) -> dict[str, PackedWeight]:
         """By the prefix of their state, in the order that `layouts` takes them."""

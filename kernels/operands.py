@@ -6,12 +6,15 @@ Tensors may be views with any stride from expert to expert and from row to row.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4pass.kernels.tiling import untile_scales
+
+# Each element type's bits, and the dtype of the tensors that hold it.
+_ELEMENTS = {"e2m1": (4, torch.uint8), "e4m3": (8, torch.float8_e4m3fn)}
 
 
 @dataclass(frozen=True)
@@ -19,14 +22,18 @@ class Format:
     """How a weight is stored: its elements, and the blocks of them that share a scale."""
 
     name: str
-    bits: int  # 4: E2M1, two to a byte, the even index in the low nibble. 8: E4M3.
+    element: Literal["e2m1", "e4m3"]  # E2M1 is two to a byte, the even index in the low nibble
     scale_dtype: torch.dtype  # uint8 holds E8M0: byte b means 2^(b - 127)
     block_n: int | None  # rows that share a scale; None for all of them
     block_k: int | None  # columns that share a scale; None for all of them
 
     @property
+    def bits(self) -> int:
+        return _ELEMENTS[self.element][0]
+
+    @property
     def data_dtype(self) -> torch.dtype:
-        return torch.uint8 if self.bits == 4 else torch.float8_e4m3fn
+        return _ELEMENTS[self.element][1]
 
     @property
     def per_byte(self) -> int:
@@ -42,12 +49,12 @@ class Format:
         return tuple(-(-size // block) for size, block in axes if block)
 
 
-NVFP4 = Format("nvfp4", 4, torch.float8_e4m3fn, 1, 16)
-MXFP4 = Format("mxfp4", 4, torch.uint8, 1, 32)
-MXFP8 = Format("mxfp8", 8, torch.uint8, 1, 32)
-FP8_TENSOR = Format("fp8_tensor", 8, torch.float32, None, None)
-FP8_CHANNEL = Format("fp8_channel", 8, torch.float32, 1, None)
-FP8_BLOCK = Format("fp8_block", 8, torch.float32, 128, 128)
+NVFP4 = Format("nvfp4", "e2m1", torch.float8_e4m3fn, 1, 16)
+MXFP4 = Format("mxfp4", "e2m1", torch.uint8, 1, 32)
+MXFP8 = Format("mxfp8", "e4m3", torch.uint8, 1, 32)
+FP8_TENSOR = Format("fp8_tensor", "e4m3", torch.float32, None, None)
+FP8_CHANNEL = Format("fp8_channel", "e4m3", torch.float32, 1, None)
+FP8_BLOCK = Format("fp8_block", "e4m3", torch.float32, 128, 128)
 
 
 class Packing(NamedTuple):

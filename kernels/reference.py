@@ -1,4 +1,4 @@
-"""The ops in plain torch: their definition, the CPU path and the tests' oracle.
+"""Quantized layers in plain torch: their definition, the CPU path and the tests' oracle.
 
 All arithmetic is float32, and the result is rounded once to the input's type. Rows are made
 contiguous before they are summed, since torch orders a sum by its operand's strides.
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4pass.kernels.codec import dequantize, round_input
-from fp4pass.kernels.operands import Experts, Fp8Input, Fused, Projection
+from fp4pass.kernels.operands import Experts, Projection
 
 OSS_ALPHA = 1.702
 OSS_LIMIT = 7.0
@@ -42,36 +42,14 @@ def activate(activation: str, gate: Tensor | None, up: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Projection, scheme: str = "16bit") -> Tensor:
     """[M, K] to [M, N], with the input first rounded as `scheme` says."""
-    return _product(round_input(x.float(), scheme, weight.input_scale), weight).to(x.dtype)
+    return product(round_input(x.float(), scheme, weight.input_scale), weight).to(x.dtype)
 
 
-def fp8_linear(x: Fp8Input, weight: Projection) -> Tensor:
-    """The same for an input that is quantized already, in whole blocks."""
-    scale = torch.atleast_2d(x.scale)
-    blocks = x.data.float().unflatten(1, (scale.shape[1], -1))
-    return _product((blocks * scale[..., None]).flatten(1), weight).to(x.dtype)
-
-
-def _product(x: Tensor, weight: Projection) -> Tensor:
+def product(x: Tensor, weight: Projection) -> Tensor:
+    """Float32 [M, K] to float32 [M, N]."""
     bias = None if weight.bias is None else weight.bias.float()
     with torch.autocast(x.device.type, enabled=False):
         return F.linear(x.contiguous(), dequantize(weight), bias)
-
-
-def fused(x: Tensor, layer: Fused) -> list[Tensor]:
-    """[M, K] to each output's [M, N]. A norm's result is rounded too, being a product's input."""
-    rows = x.float().contiguous()
-    if norm := layer.norm:
-        rows = rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + norm.eps)
-        rows = (rows * (norm.offset + norm.weight.float())).to(x.dtype).float()
-    outputs = [linear(rows, weight) for weight in layer.projections]
-    if layer.activation:
-        up, gate, *_ = (*outputs, None)
-        assert up is not None
-        outputs = [activate(layer.activation, gate, up)]
-    if layer.residual is not None:
-        outputs = [out + layer.residual for out in outputs]
-    return [out.to(x.dtype) for out in outputs]
 
 
 def experts(

@@ -10,6 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def tiled_shape(n: int, blocks: int) -> tuple[int, ...]:
+    """Block scales in tiles of 128 rows by 4 blocks, in which row 32a + b is at [b, a]."""
+    return -(-n // 128), -(-blocks // 4), 32, 4, 4
+
+
 def tile_scales(scale: Tensor) -> Tensor:
     *experts, n, blocks = scale.shape
     padded = F.pad(scale.view(torch.uint8), (0, -blocks % 4, 0, -n % 128))

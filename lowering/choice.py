@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from fp4pass.kernels.errors import Error
 from fp4pass.lowering import emulation, layouts
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import INPUT_SCHEMES
-from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal
+from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal, Sizes
 from fp4pass.lowering.targets import Target
 
 ACTIVATION_MODES = ("auto", "checkpoint", "16bit", "fp8")
@@ -27,6 +28,7 @@ class Step:
     evidence: Evidence
     layout: str | None
     batch: int | None = None  # if set, tokens go through the kernel exactly this many at a time
+    kernels: tuple[tuple[int, str], ...] = ()  # the backend's own, as its offer lists them
 
     @property
     def precision(self) -> str:
@@ -83,6 +85,25 @@ def choose(
         elif name not in used:
             rejected[name] = f"could run, but ranks below {' and '.join(used)}"
     return Choice(steps, tuple((name, rejected[name]) for name in BACKENDS if name in rejected))
+
+
+def first_offer(
+    problem: Problem | Sizes, target: Target, allowed_backends: Sequence[str] | None = None
+) -> tuple[str, Offer] | Refusal:
+    """The backend for a fused op, with its offer, or why each one refuses.
+
+    The reference serves only if it is named: without a kernel, the graph is best left to Inductor.
+    """
+    names = allowed_backends
+    if names is None:
+        names = [name for name, backend in BACKENDS.items() if problem.op in backend.kernels]
+    reasons = []
+    for name in names:
+        offers = BACKENDS[name].offers(problem, target)
+        if not isinstance(offers, Refusal):
+            return name, offers[0]
+        reasons.append(f"{name}: {offers}")
+    return "; ".join(reasons) or "no backend is allowed for every layer"
 
 
 def _permitted_offers(
@@ -155,5 +176,6 @@ def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) ->
         scheme = emulation.label(offer)
         if not steps or (steps[-1].backend, steps[-1].scheme) != (name, scheme):
             batch = offer.invariant_batch if invariant else None
-            steps.append(Step(tokens, name, scheme, offer.evidence, offer.layout, batch))
+            kernels = offer.kernels[:1] if invariant else offer.kernels
+            steps.append(Step(tokens, name, scheme, offer.evidence, offer.layout, batch, kernels))
     return tuple(steps)

@@ -9,6 +9,7 @@ plan is part of every cache key. Exported programs store it, so its grammar may 
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -19,12 +20,16 @@ from torch import Tensor
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Projection
 from fp4pass.lowering import emulation, layouts
+from fp4pass.lowering.backend import Backend
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.choice import Choice, Step
-from fp4pass.lowering.problem import Backend, Offer
+from fp4pass.lowering.problem import Offer
 
 
-class Kernel(NamedTuple):
+class Stage(NamedTuple):
+    """One step of a plan, as read back from the text."""
+
+    tokens: range
     backend: Backend
     scheme: str
     layout: str | None
@@ -65,17 +70,18 @@ def of_one(backend: str, offer: Offer) -> str:
 
 
 @functools.cache
-def _decode(plan: str) -> list[tuple[int, Kernel]]:
-    steps = []
-    for text in plan.split():
+def _decode(plan: str) -> list[Stage]:
+    stages, end = [], sys.maxsize
+    for text in reversed(plan.split()):
         step = re.fullmatch(r"(\d+):(\w+)/(\w+)(?:/(\w+))?(?:@(\d+))?", text)
         if step is None or step[2] not in BACKENDS:
             raise Error(f"cannot read the plan {plan!r}; was it made by a newer fp4pass?")
-        batch = int(step[5]) if step[5] else None
-        steps.append((int(step[1]), Kernel(BACKENDS[step[2]], step[3], step[4], batch)))
-    return steps
+        start, batch = int(step[1]), int(step[5]) if step[5] else None
+        stages.append(Stage(range(start, end), BACKENDS[step[2]], step[3], step[4], batch))
+        end = start
+    return stages
 
 
-def select(plan: str, tokens: int) -> Kernel:
-    """The kernel for one token or more."""
-    return next(kernel for start, kernel in reversed(_decode(plan)) if tokens >= start)
+def select(plan: str, tokens: int) -> Stage:
+    """The step for one token or more."""
+    return next(stage for stage in _decode(plan) if tokens in stage.tokens)

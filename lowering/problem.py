@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
+from fp4pass.kernels.codec import FP8_SCHEMES
 from fp4pass.kernels.operands import Experts, Format, Projection
 from fp4pass.lowering import layouts
 from fp4pass.lowering.layouts import CHECKPOINT
-from fp4pass.lowering.targets import GPUS, Arch, Target
+from fp4pass.lowering.targets import GPUS, Arch
 
 # executed: run on this architecture against the reference. compiled: built for it, and the
 # instructions checked. declared: only the source says that it works.
@@ -21,7 +21,7 @@ Evidence = Literal["executed", "compiled", "declared"]
 class Problem:
     """Everything about a layer that the choice may depend on: types and shapes, never values."""
 
-    op: Literal["linear", "experts"]
+    op: str  # "linear" or "experts", or a fused form of one
     format: Format
     n: int  # for experts, N and K are the down projection's: hidden and intermediate size
     k: int
@@ -91,6 +91,22 @@ def _problem(
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """The problem of an op that has no quantized weight: its type, and the sizes that matter."""
+
+    op: str
+    dtype: torch.dtype
+    named: tuple[tuple[str, int], ...]
+
+    @staticmethod
+    def of(op: str, dtype: torch.dtype, **sizes: int) -> "Sizes":
+        return Sizes(op, dtype, tuple(sizes.items()))
+
+    def __getitem__(self, name: str) -> int:
+        return dict(self.named)[name]
+
+
+@dataclass(frozen=True)
 class Offer:
     """One way in which a backend can serve a problem. It is right for any number of tokens."""
 
@@ -106,39 +122,29 @@ class Offer:
     # It makes FP8 of FP4 weights for the call. From `min_tokens` on that beats any weight-only
     # kernel, but it may round a weight, so only activations="fp8" permits it.
     widens: bool = False
+    by_columns: bool = False  # it reads the block scales of an FP8 input in column-major order
+    kernels: tuple[tuple[int, str], ...] = ()  # if it has several: each one's first tokens and name
 
 
 Refusal = str  # a sentence, with the numbers in it
 
 
-class Backend(Protocol):
-    """What each module in `backends` provides."""
+def evidence(arch: Arch, executed: Sequence[str] = (), compiled: bool = False) -> Evidence:
+    """`executed` names the architectures on which the tests have passed with a kernel as it is now.
 
-    def offers(self, problem: Problem, target: Target) -> list[Offer] | Refusal: ...
-
-    def linear(self, x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor: ...
-
-    def experts(
-        self, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
-    ) -> Tensor: ...
-
-
-# Where the GPU tests have passed on each backend as it is now.
-_EXECUTED = {
-    **dict.fromkeys(("direct", "deepgemm", "cublas", "marlin", "triton"), ("sm90",)),
-    **dict.fromkeys(("widened", "attention", "fused direct"), ("sm90",)),
-    **dict.fromkeys(("folded cublas", "folded deepgemm", "folded triton"), ("sm90",)),
-    "reference": ("cpu", "sm90"),
-    "fused reference": ("cpu",),
-    "folded reference": ("cpu",),
-}
-
-
-def evidence(backend: str, arch: Arch, compiled: bool = False) -> Evidence:
-    """`compiled` is for our own kernels, which the tests build for every known GPU."""
-    if arch.name in _EXECUTED.get(backend, ()):
+    `compiled` is for our own kernels, which the tests build for every known GPU.
+    """
+    if arch.name in executed:
         return "executed"
     return "compiled" if compiled and arch in GPUS else "declared"
+
+
+def only_fp8_inputs(offers: list[Offer] | Refusal) -> list[Offer] | Refusal:
+    """Those of a linear's offers that can also start from an input which is FP8 already."""
+    if isinstance(offers, Refusal):
+        return offers
+    found = [offer for offer in offers if offer.scheme in FP8_SCHEMES and not offer.emulated]
+    return found or "does not multiply these weights by an FP8 input"
 
 
 def refuse_tensor_cores(format: Format, arch: Arch) -> Refusal | None:

@@ -5,7 +5,7 @@ import importlib.util
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fp4pass.kernels import driver, nvrtc
+from fp4pass.kernels.runtime import driver, nvrtc
 from fp4pass.lowering import providers
 
 if TYPE_CHECKING:

@@ -42,5 +42,5 @@ def graphs(monkeypatch):
         found.append(module)
         return module.forward
 
-    monkeypatch.setattr("fp4pass.internals.compile_with_inductor", keep)
+    monkeypatch.setattr("fp4pass.torch_private.compile_with_inductor", keep)
     return found

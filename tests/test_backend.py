@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import fp4pass
-from fp4pass import internals
+from fp4pass import torch_private
 from fp4pass.lowering.formats import FORMATS
 from tests.support.helpers import DEVICES, random_experts, random_routing, random_weight
 
@@ -132,7 +132,7 @@ def test_errors_reach_the_caller_unwrapped(options, message):
 @pytest.mark.quick
 def test_the_mode_and_inductors_options_pass_through(monkeypatch, caplog):
     seen = []
-    monkeypatch.setattr(internals, "compile_with_inductor", lambda m, _, s: seen.append(s) or m)
+    monkeypatch.setattr(torch_private, "compile_with_inductor", lambda m, _, s: seen.append(s) or m)
     model = torch.nn.Sequential(stack("nvfp4"))
     with caplog.at_level(logging.INFO, "fp4pass"):
         torch.compile(model, backend="fp4pass", mode="reduce-overhead")(X)
@@ -182,7 +182,28 @@ def test_the_report():
     ]
     assert data["layers"][0]["rejected"]["cutlass"] == "sm80 has no FP4 tensor cores"
     lines = [line.split() for line in str(report).splitlines()]
-    assert ["*.*", "(x2)", "linear", "nvfp4", "1-16", "direct", "16bit", "compiled"] in lines
+    assert ["*.*", "(x2)", "linear", "nvfp4", "1-16", "direct.stream", "16bit", "compiled"] in lines
+
+
+@pytest.mark.parametrize(
+    ("format", "options", "expected"),
+    [
+        ("nvfp4", {}, {1: "direct.stream", 17: "direct.pipeline"}),
+        ("nvfp4", {"batch_invariant": True}, {1: "direct.stream"}),
+        (
+            "mxfp4",
+            {"activations": "fp8"},
+            {1: "direct.stream", 17: "direct.pipeline", 1024: "cublas"},
+        ),
+        ("mxfp8", {}, {1: "direct.stream", 17: "triton"}),
+        ("mxfp8", {"allowed_backends": "direct"}, {1: "direct.stream"}),
+    ],
+)
+def test_the_report_names_the_kernels(format, options, expected):
+    report = fp4pass.explain(stack(format), X, target="h100", assume_installed=True, **options)
+    (layer,) = report.to_dict()["layers"]
+    assert {kernel["min_tokens"]: kernel["name"] for kernel in layer["kernels"]} == expected
+    assert all(name in str(report) for name in expected.values())
 
 
 def test_float32_on_a_gpu_warns_that_it_is_slow(caplog):

@@ -31,10 +31,11 @@ Decoder(model, max_length, *, compile=True, **options)
 QuantExperts(gate, up, down, activation='silu', *, gate_bias=None, up_bias=None, down_bias=None)
 QuantLinear(w, bias=None)
 QuantWeight(data, scale, format, global_scale=None, input_scale=None, *, input_scheme=None)
-explain(model, *example_args, **options)
+explain(model, *example_args, kwargs=None, **options)
 export_tensorrt(model, example_args, path, target='sm120', dynamic_shapes=None, *, activations=None, max_batch=None, max_tokens=None, max_cache=None, progress=None)
 load(source, device=None, dtype=None, *, revision=None, device_mesh=None, device_map=None, **options)
 load_tensorrt(path, device=None)
+lower(graph_module, example_inputs, **options)
 prepack(model, **options)
 quantize(model, format, ignore=())
 rewrite(program, **options)
@@ -71,7 +72,7 @@ fp4pass::lowered_linear(Tensor x, Tensor data, Tensor scale, Tensor? global_scal
 fp4pass::lowered_experts(Tensor x, Tensor topk_ids, Tensor topk_weights, Tensor? gate_data, Tensor? gate_scale, Tensor? gate_global_scale, Tensor? gate_input_scale, Tensor? gate_bias, Tensor? up_data, Tensor? up_scale, Tensor? up_global_scale, Tensor? up_input_scale, Tensor? up_bias, Tensor down_data, Tensor down_scale, Tensor? down_global_scale, Tensor? down_input_scale, Tensor? down_bias, str activation, str format, str target, str plan) -> Tensor
 fp4pass::fused_linear(Tensor x, Tensor[] data, Tensor[] scale, Tensor?[] global_scale, Tensor?[] bias, str format, Tensor? norm_weight, float norm_eps, float norm_offset, str activation, Tensor? residual, str target, str backend) -> Tensor[]
 fp4pass::fp8_linear(Tensor x, Tensor x_scale, Tensor data, Tensor scale, Tensor? global_scale, Tensor? bias, str format, str scheme, ScalarType dtype, str target, str backend) -> Tensor
-fp4pass::attention(Tensor query, Tensor keys, Tensor values, Tensor? mask, float scale, str target) -> Tensor""",
+fp4pass::attention(Tensor query, Tensor keys, Tensor values, Tensor? mask, float scale, str target, str backend="triton") -> Tensor""",
     )
 
 

@@ -16,7 +16,7 @@ from fp4pass.cli.terminal import Activations
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.formats import format_named
 from fp4pass.lowering.targets import arch_of
-from fp4pass.options import Preferences
+from fp4pass.preferences import Preferences
 
 _PEERS = ("marlin", "humming", "deepgemm")
 

@@ -6,8 +6,8 @@ import platform
 import torch
 import typer
 
-from fp4pass import diagnosis
 from fp4pass.cli.terminal import printable
+from fp4pass.doctor import Check, checks
 from fp4pass.lowering import providers
 from fp4pass.lowering.targets import arch_of
 from fp4pass.lowering.toolchain import installed_toolchain, show
@@ -22,12 +22,12 @@ def doctor() -> None:
     device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
     for name, value in _machine(device).items():
         print(f"{name:<10}{printable(value)}")
-    print(f"\n{'backend':<10}{'op':<9}{'format':<13}{'input':<12}{'evidence':<10}result")
+    print(f"\n{'backend':<10}{'op':<14}{'format':<13}{'input':<12}{'evidence':<10}result")
     torch.manual_seed(0)
     results = []
-    for check in diagnosis.checks(device):
+    for check in checks(device):
         # The name goes out first, so that it is there even if the kernel takes the process down.
-        row = f"{check.backend:<10}{check.op:<9}{check.format:<13}{check.offer.scheme:<12}"
+        row = f"{check.backend:<10}{check.op.name:<14}{check.format:<13}{check.offer.scheme:<12}"
         print(f"{row}{check.offer.evidence:<10}", end="", flush=True)
         passed, outcome = _outcome(check)
         print(outcome)
@@ -60,9 +60,9 @@ def _machine(device: torch.device) -> dict[str, str]:
     }
 
 
-def _outcome(check: diagnosis.Check) -> tuple[bool, str]:
+def _outcome(check: Check) -> tuple[bool, str]:
     try:
-        error = check.run()
+        error = check.error()
     except Exception as failure:  # which is the finding
         cause = printable(" ".join(str(failure).split()))[:400]
         return False, f"FAILED  {type(failure).__name__}: {cause}"

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import CompileConfig
 from transformers.generation.streamers import BaseStreamer
 
-from fp4pass.decoder import Decoder
+from fp4pass.generation.decoder import Decoder
 
 Emit = Callable[[int], None]
 

@@ -18,13 +18,14 @@ from torch import Tensor
 
 import fp4pass
 from fp4pass.cli.terminal import Activations, AllowedBackends, printable, show
-from fp4pass.decoder import refuse_model
+from fp4pass.fusion import FUSIONS
+from fp4pass.generation.decoder import refuse_model
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import planning
-from fp4pass.lowering import fusion
+from fp4pass.lowering.backends import direct
 from fp4pass.lowering.formats import FORMATS, format_named
 from fp4pass.lowering.targets import arch_of
-from fp4pass.options import FUSIONS, Options
+from fp4pass.options import Options
 from fp4pass.parallel import ranks
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,7 +106,7 @@ def run(
             compile = on_one_gpu or bool(options.fusions)
         for_gpu = compile and device.type == "cuda"
         if for_gpu and options.fusions != ():
-            shown = fusion.evidence("direct", arch_of(device))
+            shown = direct.evidence_on(arch_of(device))
             print(f"\nThe decode step is fused, with kernels whose evidence is: {shown}")
         if decoder is None:
             decoder = Decoding.loop if for_gpu and not refuse_model(network) else Decoding.generate

@@ -1,5 +1,6 @@
 """Fusion: fewer launches in a decode step, once each linear has its kernel.
 
+    matching       what a matcher is given, and what it gives back
     norms          the RMSNorm in front of a linear
     epilogues      the activation and the addition after it
     launches       linears, and those neighbours, as one op
@@ -10,44 +11,52 @@
 A fusion computes the same formula, without rounding between its steps.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+import torch
 from torch import fx
 
-from fp4pass import ops
 from fp4pass.fusion import attention, counters, launches, quantization
-from fp4pass.fusion.launches import Lowered
-from fp4pass.options import Options
-from fp4pass.recognise import Inputs
-from fp4pass.recognise.flow import Flow
+from fp4pass.fusion.matching import Context, Lowered, Match
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.inputs import Inputs
+from fp4pass.graph.rewrite import apply
+from fp4pass.lowering.problem import Refusal
+from fp4pass.lowering.targets import Target
 from fp4pass.report import Fusion
 
-__all__ = ["Lowered", "fuse"]
+# Each matcher with its switches, in the order in which they run. One sees what the last one left.
+_MATCHERS: Sequence[tuple[Callable[[Context], Iterable[Match | Refusal]], Sequence[str]]] = (
+    (quantization.match, ["quantization"]),
+    (launches.match, ["shared_input", "activation", "residual", "norm"]),
+    (attention.match, ["attention"]),
+    (attention.match_kv_heads, ["kv_heads"]),
+    (counters.match, ["counters"]),
+)
+FUSIONS = tuple(name for _, names in _MATCHERS for name in names)
 
 
 def fuse(
     module: fx.GraphModule,
     inputs: Inputs,
-    linears: list[Lowered],
+    layers: Sequence[Lowered],
     fusions: Collection[str],
-    options: Options,
-) -> tuple[list[Fusion], list[str]]:
-    """Rewrite one graph in place. Returns what was fused, and why linears were not."""
-    flow = Flow(module, inputs)
+    target: Callable[[torch.device], Target],
+    allowed_backends: Sequence[str] | None,
+) -> tuple[list[Fusion], list[Refusal]]:
+    """Rewrite one graph in place. Returns what was fused, and why other things were not."""
     done: list[Fusion] = []
-    refusals: list[str] = []
-    # It goes first, since after `launches` the traced values no longer show every alias.
-    if "quantization" in fusions:
-        done, refusals = quantization.fuse(flow, linears)
-    if done:
-        flow = Flow(module, inputs)
-        linears = [linear for linear in linears if linear.node.target != ops.FP8_LINEAR]
-    launched, reasons = launches.fuse(module.graph, flow, linears, fusions)
-    done += launched
-    if "attention" in fusions:
-        done += attention.use_our_kernel(module.graph, Flow(module, inputs), options)
-    if "kv_heads" in fusions:
-        done += attention.fold_heads(module.graph, Flow(module, inputs))
-    if "counters" in fusions:
-        done += counters.fuse(module.graph, Flow(module, inputs))
-    return done, refusals + reasons
+    refusals: list[Refusal] = []
+    flow = None
+    for match, names in _MATCHERS:
+        if not any(name in fusions for name in names):
+            continue
+        flow = flow or Flow(module, inputs)
+        linears = [x for x in layers if x.problem.op == "linear" and x.node in flow.order]
+        found = list(match(Context(module.graph, flow, linears, fusions, target, allowed_backends)))
+        refusals += [refusal for refusal in found if isinstance(refusal, Refusal)]
+        if matches := [each for each in found if isinstance(each, Match)]:
+            apply(module.graph, flow, [rewrite for each in matches for rewrite in each.rewrites])
+            done += [fusion for each in matches for fusion in each.report]
+            flow = None
+    return done, refusals

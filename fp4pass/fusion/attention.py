@@ -8,23 +8,24 @@ head become G positions of one head:
 That needs no support for groups, which torch's kernels lack when there is a mask.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fp4pass import internals, ops
-from fp4pass.lowering import fusion
-from fp4pass.lowering.targets import Target
-from fp4pass.options import Options
-from fp4pass.recognise import nodes, private
-from fp4pass.recognise.apply import apply
-from fp4pass.recognise.build import Builder, Rewrite, aten
-from fp4pass.recognise.flow import Flow
-from fp4pass.recognise.nodes import argument, dtype_of, op_name, value
-from fp4pass.report import Fusion
+from fp4pass import torch_private
+from fp4pass.fusion import matching
+from fp4pass.fusion.matching import Context, Match
+from fp4pass.graph import nodes
+from fp4pass.graph.build import Builder, aten
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.nodes import argument, dtype_of, op_name, value
+from fp4pass.graph.rewrite import Rewrite
+from fp4pass.lowering.choice import first_offer
+from fp4pass.lowering.problem import Refusal
+from fp4pass.ops import attention
 
 
 class _Repeated(NamedTuple):
@@ -37,29 +38,28 @@ class _Repeated(NamedTuple):
         return build(aten.squeeze.dim, self.source, 2) if has_axis else self.source
 
 
-def use_our_kernel(graph: fx.Graph, flow: Flow, options: Options) -> list[Fusion]:
-    done, rewrites = [], []
-    for node in graph.nodes:
-        if op_name(node) != "scaled_dot_product_attention":
-            continue
-        target = options.target(value(node).device)
-        if rewrite := _read_for_our_kernel(flow, node, target):
-            rewrites.append(rewrite)
-            evidence = fusion.attention_evidence(target.arch)
-            done.append(Fusion((internals.module_path(node),), ("attention",), evidence))
-    apply(graph, flow, rewrites)
-    return done
+def match(context: Context) -> Iterator[Match | Refusal]:
+    for node in context.graph.nodes:
+        if op_name(node) == "scaled_dot_product_attention" and (
+            found := _read_as_op(context, node)
+        ):
+            yield found
 
 
-def _read_for_our_kernel(flow: Flow, node: Node, target: Target) -> Rewrite | None:
+def _read_as_op(context: Context, node: Node) -> Match | Refusal | None:
+    flow = context.flow
     query, mask = argument(node, 0, "query"), argument(node, 3, "attn_mask")
     given = argument(node, 1, "key"), argument(node, 2, "value")
     tensors = [value(t) for t in (query, *given)]
     if not _is_plain_attention(node) or flow.may_need_gradient(node):
         return None
-    if not all(private.is_plain(t) and (t.dim(), t.dtype) == (4, dtype_of(node)) for t in tensors):
+    if not all(
+        torch_private.is_plain(t) and (t.dim(), t.dtype) == (4, dtype_of(node)) for t in tensors
+    ):
         return None
-    if mask is not None and not (private.is_plain(value(mask)) and dtype_of(mask) == torch.bool):
+    if mask is not None and not (
+        torch_private.is_plain(value(mask)) and dtype_of(mask) == torch.bool
+    ):
         return None
     keys, values = (_repeated(flow, t, query, node) or _Repeated(t, 1, ()) for t in given)
     batch, query_heads, positions, width = tensors[0].shape
@@ -71,18 +71,25 @@ def _read_for_our_kernel(flow: Flow, node: Node, target: Target) -> Rewrite | No
         return None
     if not (_are([positions], [1]) and min(nodes.shape_of(given[0])) > 0):
         return None
-    if not fusion.takes_attention(dtype_of(node), query_heads / heads, width, target):
+    if query_heads % heads:
         return None
     scale = node.kwargs.get("scale")
     if not isinstance(scale, int | float | None):
         return None
     factor = float(width**-0.5 if scale is None else scale)
+    target = context.target(value(node).device)
+    problem = attention.problem(dtype_of(node), query_heads // heads, width)
+    chosen = first_offer(problem, target, context.allowed_backends)
+    if isinstance(chosen, Refusal):
+        return f"attention is not on our kernel ({chosen})"
+    backend, offer = chosen
 
     def emit(build: Builder) -> Node:
-        operands = query, keys.unrepeated(build), values.unrepeated(build), mask
-        return build(ops.ATTENTION, *operands, factor, target.arch.name)
+        operands = query, keys.unrepeated(build), values.unrepeated(build), mask, factor
+        return build(attention.OP.emitted, *operands, target.arch.name, backend)
 
-    return Rewrite(node, node, emit, (*keys.steps, *values.steps))
+    rewrite = Rewrite.of_one(node, node, emit, (*keys.steps, *values.steps))
+    return Match([rewrite], [matching.entry([node], ["attention"], offer.evidence)])
 
 
 def _is_plain_attention(node: Node) -> bool:
@@ -92,12 +99,11 @@ def _is_plain_attention(node: Node) -> bool:
     return not (by_head or argument(node, 4, "dropout_p") or argument(node, 5, "is_causal"))
 
 
-def fold_heads(graph: fx.Graph, flow: Flow) -> list[Fusion]:
+def match_kv_heads(context: Context) -> Iterator[Match]:
     readers = {"scaled_dot_product_attention": _read_attention, "matmul": _read_matmul}
-    found = (read(flow, node) for node in graph.nodes if (read := readers.get(op_name(node))))
-    rewrites = list(filter(None, found))
-    apply(graph, flow, rewrites)
-    return [Fusion((internals.module_path(r.origin),), ("kv_heads",), None) for r in rewrites]
+    for node in context.graph.nodes:
+        if (read := readers.get(op_name(node))) and (rewrite := read(context.flow, node)):
+            yield Match([rewrite], [matching.entry([node], ["kv_heads"], None)])
 
 
 def _read_attention(flow: Flow, node: Node) -> Rewrite | None:
@@ -112,7 +118,7 @@ def _read_attention(flow: Flow, node: Node) -> Rewrite | None:
         attend = aten.scaled_dot_product_attention.default
         return _unfolded(build, build(attend, *operands, mask, scale=node.kwargs.get("scale")))
 
-    return Rewrite(node, node, emit, (*keys.steps, *values.steps))
+    return Rewrite.of_one(node, node, emit, (*keys.steps, *values.steps))
 
 
 def _read_matmul(flow: Flow, node: Node) -> Rewrite | None:
@@ -127,7 +133,7 @@ def _read_matmul(flow: Flow, node: Node) -> Rewrite | None:
         heads = build.permute(repeated.unrepeated(build), [0, 1, 3, 2] if transposed else range(4))
         return _unfolded(build, build(aten.matmul.default, _folded(build, left, repeated), heads))
 
-    return Rewrite(node, node, emit, (*repeated.steps, right))
+    return Rewrite.of_one(node, node, emit, (*repeated.steps, right))
 
 
 def _folded(build: Builder, query: Node, repeated: _Repeated) -> Node:
@@ -142,7 +148,9 @@ def _unfolded(build: Builder, out: Node) -> Node:
 def _repeated(flow: Flow, copy: Node, query: Node, use: Node) -> _Repeated | None:
     """If `copy` repeats each head of a tensor, to as many as the one position of `query` has."""
     traced: list[torch.Tensor] = [value(node) for node in (copy, query, use)]
-    if not all(private.is_plain(t) and (t.dim(), t.dtype) == (4, traced[0].dtype) for t in traced):
+    if not all(
+        torch_private.is_plain(t) and (t.dim(), t.dtype) == (4, traced[0].dtype) for t in traced
+    ):
         return None
     batch, heads, *rest = traced[0].shape
     if not _are(traced[1].shape[:3], [batch, heads, 1]):

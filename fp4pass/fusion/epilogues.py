@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from fp4pass.recognise import private
-from fp4pass.recognise.build import is_row_major
-from fp4pass.recognise.nodes import argument, dtype_of, is_metadata_check, op_name, value
+from fp4pass import torch_private
+from fp4pass.graph.build import is_row_major
+from fp4pass.graph.nodes import argument, dtype_of, is_metadata_check, op_name, value
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -48,7 +48,7 @@ def addend_of(node: Node) -> Paired | None:
     if found is None:
         return None
     shape, other = value(node).shape, value(found.other)
-    is_static = private.is_plain(other) and not private.symbols(other)
+    is_static = torch_private.is_plain(other) and not torch_private.symbols(other)
     fits = is_static and other.shape in (shape, shape[-1:])
     return found if fits and other.dtype == dtype_of(node) else None
 
@@ -76,6 +76,6 @@ def _paired(node: Node, name: str) -> Paired | None:
 def _only_use(node: Node) -> Node | None:
     """If it is also laid out as the kernel's output would be."""
     found = uses(node)
-    if len(found) != 1 or not private.is_plain(traced := value(found[0])):
+    if len(found) != 1 or not torch_private.is_plain(traced := value(found[0])):
         return None
     return found[0] if traced.dtype == dtype_of(node) and is_row_major(traced) else None

@@ -6,73 +6,64 @@ The graph is changed only at the end.
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from torch import fx
 from torch.fx import Node
 
-from fp4pass import internals, ops
-from fp4pass.fusion import epilogues, norms
-from fp4pass.lowering import fusion
-from fp4pass.lowering.choice import Choice
-from fp4pass.lowering.problem import Problem, Refusal
-from fp4pass.lowering.targets import Arch
-from fp4pass.recognise import nodes, private
-from fp4pass.recognise.apply import remove_dead
-from fp4pass.recognise.build import Builder
-from fp4pass.recognise.flow import Flow
-from fp4pass.report import Fusion
+from fp4pass import torch_private
+from fp4pass.fusion import epilogues, matching, norms
+from fp4pass.fusion.matching import Context, Lowered, Match
+from fp4pass.graph import nodes
+from fp4pass.graph.build import Builder
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.rewrite import Rewrite, keeps_order
+from fp4pass.kernels.launchers.stream import MOST_TOKENS, takes_norm
+from fp4pass.lowering import layouts
+from fp4pass.lowering.backends import BACKENDS
+from fp4pass.lowering.problem import Offer, Refusal
+from fp4pass.ops import fused_linear
 
+_MOST_LINEARS = 8  # in one launch, whose arguments must fit 4 KiB
 # Besides casts and reshapes, what recognition puts between a stored tensor and a linear.
 _MOVABLE = {"fx::get_attr", "getattr", "export::access_subclass_inner_tensor", "view", "permute"}
 _MOVABLE |= {"slice", "expand", "full", "mul", "div", "reciprocal"}
-
-
-class Lowered(NamedTuple):
-    """A linear whose kernels have been chosen."""
-
-    node: Node
-    problem: Problem
-    choice: Choice
-    arch: Arch
-
-    @property
-    def x(self) -> Node:
-        return self.node.all_input_nodes[0]
-
-    @property
-    def tokens(self) -> int:
-        return nodes.numel(self.x) // self.problem.k
-
-    @property
-    def backend(self) -> str:
-        return self.choice.at(self.tokens).backend
-
-    @property
-    def kind(self) -> Hashable:
-        """The same for linears that one kernel can take together, on one stream."""
-        marks = repr(self.node.meta.get("custom"))
-        return self.x, self.problem.format, self.problem.layout, self.backend, marks
 
 
 @dataclass(frozen=True)
 class Launch:
     linears: tuple[Lowered, ...]
     results: tuple[Node, ...]  # the nodes that its outputs replace; it runs just before the first
-    steps: tuple[Node, ...]  # every node whose work it does, or that is moved up for it
+    steps: tuple[Node, ...]  # every node whose work it does
     fusions: tuple[str, ...] = ()
     norm: norms.RmsNorm | None = None
     activation: str = ""
     residual: Node | None = None
+    hoisted: tuple[Node, ...] = ()  # what later linears need, moved up for it
+
+    def rewrite(self) -> Rewrite:
+        first, norm = self.linears[0], self.norm
+
+        def emit(build: Builder) -> list[Node]:
+            operands = zip(*(linear.node.args[1:6] for linear in self.linears), strict=True)
+            data, scales, global_scales, _, biases = map(list, operands)
+            outputs = build(
+                fused_linear.OP.emitted,
+                *(norm.x if norm else first.x, data, scales, global_scales, biases),
+                first.problem.format.name,
+                *((norm.weight, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)),
+                *(self.activation, self.residual, first.target.arch.name, first.backend),
+            )
+            return [build(operator.getitem, outputs, i) for i in range(len(self.results))]
+
+        return Rewrite(first.node, self.results, emit, self.steps, hoisted=self.hoisted)
 
 
-def fuse(
-    graph: fx.Graph, flow: Flow, linears: list[Lowered], fusions: Collection[str]
-) -> tuple[list[Fusion], list[Refusal]]:
-    refusals = {linear.node: _refuse(flow, linear) for linear in linears}
-    launches = _Launches(flow, [linear for linear in linears if not refusals[linear.node]])
+def match(context: Context) -> Iterator[Match | Refusal]:
+    offers = {linear.node: _offer(context.flow, linear) for linear in context.linears}
+    yield from (matching.unfused_linears(o) for o in offers.values() if isinstance(o, Refusal))
+    evidence = {node: o.evidence for node, o in offers.items() if isinstance(o, Offer)}
+    launches = _Launches(context.flow, [x for x in context.linears if x.node in evidence])
     # Saving a whole linear's launch goes before saving a pointwise one.
     for name, grow in (
         ("activation", launches.gate),
@@ -81,20 +72,33 @@ def fuse(
         ("residual", launches.add),
         ("norm", launches.normalize),
     ):
-        if name in fusions:
+        if name in context.fusions:
             grow()
-    fused = [launch for launch in launches.all() if launch.fusions]
-    described = list(map(_describe, fused))
-    _apply(graph, flow, fused)
-    return described, [reason for reason in refusals.values() if reason]
+    for launch in launches.all():
+        if launch.fusions:
+            where = [linear.node for linear in launch.linears]
+            yield Match(
+                [launch.rewrite()], [matching.entry(where, launch.fusions, evidence[where[0]])]
+            )
 
 
-def _refuse(flow: Flow, linear: Lowered) -> Refusal | None:
-    if private.symbols(nodes.value(linear.node)) or private.symbols(nodes.value(linear.x)):
-        return "the number of tokens is dynamic"
+def _offer(flow: Flow, linear: Lowered) -> Offer | Refusal:
+    """A fused launch stands in for the choice's own kernel, and never overrules it."""
+    if any(torch_private.symbols(nodes.value(node)) for node in (linear.node, linear.x)):
+        return matching.DYNAMIC_TOKENS
     if flow.may_need_gradient(linear.node):
-        return "gradients are enabled; use torch.no_grad()"
-    return fusion.refuse(linear.problem, linear.choice, linear.tokens)
+        return matching.GRADIENTS
+    if not 1 <= linear.tokens <= MOST_TOKENS:
+        return f"the fused kernel takes 1 to {MOST_TOKENS} tokens, not {linear.tokens}"
+    step = linear.choice.at(linear.tokens)
+    offers = BACKENDS[step.backend].offers(fused_linear.problem(linear.problem), linear.target)
+    if isinstance(offers, Refusal):
+        return f"{step.backend} {offers}"
+    if linear.problem.layout not in layouts.SHARED:
+        return f"the weights are in the {linear.problem.layout} layout"
+    if step.scheme != "16bit":
+        return "the fused kernel does not quantize activations"
+    return matching.BATCH_INVARIANT if step.batch else offers[0]
 
 
 class _Launches:
@@ -126,12 +130,12 @@ class _Launches:
                 continue
             (linear,) = launch.linears
             group = newest.get(linear.kind)
-            if group and len(group.linears) < fusion.MOST_LINEARS:
+            if group and len(group.linears) < _MOST_LINEARS:
                 late = _made_after(self._flow, group.results[0], linear.node)
                 if all(map(self._is_movable, late)):
-                    steps = (*group.steps, *late, linear.node)
-                    joined = Launch((*group.linears, linear), (*group.results, linear.node), steps)
-                    self._try("shared_input", joined)
+                    results = (*group.results, linear.node)
+                    joined = Launch((*group.linears, linear), results, results)
+                    self._try("shared_input", replace(joined, hoisted=(*group.hoisted, *late)))
             newest[linear.kind] = self._of[linear.node]
 
     def activate(self) -> None:
@@ -154,7 +158,7 @@ class _Launches:
             by_input[launch.linears[0].x].append(launch)
         for x, launches in by_input.items():
             linear = launches[0].linears[0]
-            fits = fusion.takes_norm(linear.tokens, linear.problem.k)
+            fits = takes_norm(linear.tokens, linear.problem.k)
             if fits and all(map(self._of.get, epilogues.uses(x))) and (norm := norms.read(x)):
                 for launch in launches:
                     steps = (*launch.steps, *norm.nodes)
@@ -167,10 +171,8 @@ class _Launches:
     def _try(self, name: str, launch: Launch) -> None:
         """Adopts the launch unless something that it touches is written while its steps run."""
         flow = self._flow
-        first, *_, last = sorted(launch.steps, key=flow.order.__getitem__)
-        touched = {node for step in launch.steps for node in (step, *step.all_input_nodes)}
-        unchanged = all(flow.is_unchanged(node, first, last) for node in touched)
-        if unchanged and not any(map(flow.may_need_gradient, launch.steps)):
+        trainable = any(map(flow.may_need_gradient, (*launch.steps, *launch.hoisted)))
+        if keeps_order(flow, launch.rewrite()) and not trainable:
             launch = replace(launch, fusions=(*launch.fusions, name))
             self._of.update((linear.node, launch) for linear in launch.linears)
             self._taken.update(launch.results)
@@ -183,40 +185,3 @@ def _made_after(flow: Flow, anchor: Node, node: Node) -> list[Node]:
         late = (n for n in user.all_input_nodes if flow.order[n] >= flow.order[anchor])
         found += [n for n in late if n not in found]
     return sorted(found[1:], key=flow.order.__getitem__)
-
-
-def _apply(graph: fx.Graph, flow: Flow, launches: list[Launch]) -> None:
-    moved: set[Node] = set()
-    replacements: list[tuple[Node, Node]] = []
-    for launch in sorted(launches, key=lambda launch: flow.order[launch.results[0]]):
-        anchor = launch.results[0]
-        for linear in launch.linears:
-            for node in _made_after(flow, anchor, linear.node):
-                if node not in moved:  # else it is further up already
-                    anchor.prepend(node)
-                    moved.add(node)
-        replacements += zip(launch.results, _emit(launch), strict=True)
-    for old, new in replacements:
-        old.replace_all_uses_with(new)
-    remove_dead(graph, flow, (node for launch in launches for node in launch.steps))
-
-
-def _emit(launch: Launch) -> list[Node]:
-    first, norm = launch.linears[0], launch.norm
-    build = Builder(launch.results[0], first.node)
-    operands = zip(*(linear.node.args[1:6] for linear in launch.linears), strict=True)
-    data, scales, global_scales, _, biases = map(list, operands)
-    outputs = build(
-        ops.FUSED_LINEAR,
-        *(norm.x if norm else first.x, data, scales, global_scales, biases),
-        first.problem.format.name,
-        *((norm.weight, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)),
-        *(launch.activation, launch.residual, first.arch.name, first.backend),
-    )
-    return [build(operator.getitem, outputs, i) for i in range(len(launch.results))]
-
-
-def _describe(launch: Launch) -> Fusion:
-    names = tuple(internals.module_path(linear.node) for linear in launch.linears)
-    first = launch.linears[0]
-    return Fusion(names, launch.fusions, fusion.evidence(first.backend, first.arch))

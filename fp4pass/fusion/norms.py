@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from fp4pass import torch_private
 from fp4pass.fusion.epilogues import squared
-from fp4pass.recognise import private
-from fp4pass.recognise.nodes import argument, dtype_of, is_cast, is_tensor, op_name, value
+from fp4pass.graph.nodes import argument, dtype_of, is_cast, is_tensor, op_name, value
 
 
 class RmsNorm(NamedTuple):
@@ -92,7 +92,7 @@ class _Reader:
         """The tensor before any widening, if the kernel can read it. By default shaped like x."""
         found = self._uncast(node, self.traced.dtype)
         traced = value(found)
-        if not private.is_plain(traced) or private.symbols(traced):
+        if not torch_private.is_plain(traced) or torch_private.symbols(traced):
             return None
         fits = (traced.shape, traced.dtype) == (shape or self.traced.shape, self.traced.dtype)
         return found if fits else None

@@ -7,23 +7,27 @@ computes x. The ops are traced from `codec.quantize_fp8`, so there is one defini
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.fx import Node
 
-from fp4pass import internals, ops
-from fp4pass.fusion.launches import Lowered
+from fp4pass import torch_private
+from fp4pass.fusion import matching
+from fp4pass.fusion.matching import Context, Lowered, Match
+from fp4pass.graph import nodes
+from fp4pass.graph.build import Builder, aten
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.rewrite import Rewrite
 from fp4pass.kernels import codec
-from fp4pass.lowering import emulation, folding
+from fp4pass.lowering import emulation, layouts
+from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.choice import Step
-from fp4pass.lowering.problem import Refusal
-from fp4pass.recognise import nodes, private
-from fp4pass.recognise.build import Builder, aten
-from fp4pass.recognise.flow import Flow
-from fp4pass.report import Fusion
+from fp4pass.lowering.problem import Offer, Refusal
+from fp4pass.lowering.targets import CPU
+from fp4pass.ops import fp8_linear
 
 
 class _Input(NamedTuple):
@@ -45,16 +49,18 @@ class _Input(NamedTuple):
         return [self.x] if self.static is None else [self.x, self.static]
 
 
-def fuse(flow: Flow, linears: list[Lowered]) -> tuple[list[Fusion], list[Refusal]]:
-    refusals: list[Refusal] = []
+def match(context: Context) -> Iterator[Match | Refusal]:
+    flow = context.flow
+    offers: dict[Node, Offer] = {}
     groups: list[list[Lowered]] = []
     newest: dict[_Input, list[Lowered]] = {}
-    for linear in linears:
-        if not any(folding.takes_fp8(step, linear.arch) for step in _steps(linear)):
+    for linear in context.linears:
+        if not any(_takes_fp8(linear, step) for step in _steps(linear)):
             continue
-        if refusal := _refuse(flow, linear):
-            refusals.append(refusal)
+        if isinstance(offer := _offer(flow, linear), Refusal):
+            yield matching.unfused_linears(offer)
             continue
+        offers[linear.node] = offer
         source = _Input.of(linear)
         group = newest.get(source)
         if group and all(flow.is_unchanged(t, group[0].node, linear.node) for t in source.tensors):
@@ -62,52 +68,81 @@ def fuse(flow: Flow, linears: list[Lowered]) -> tuple[list[Fusion], list[Refusal
         else:
             newest[source] = [linear]
             groups.append(newest[source])
-    return [fusion for group in groups for fusion in _apply(group)], refusals
+    yield from (_sharing_one_input(group, offers) for group in groups)
 
 
 def _steps(linear: Lowered) -> tuple[Step, ...]:
     """Those of its choice that the graph may reach."""
-    if private.symbols(nodes.value(linear.x)):
+    if torch_private.symbols(nodes.value(linear.x)):
         return linear.choice.steps
     return (linear.choice.at(max(linear.tokens, 1)),)
 
 
-def _refuse(flow: Flow, linear: Lowered) -> Refusal | None:
-    step, *others = _steps(linear)
+def _takes_fp8(linear: Lowered, step: Step) -> bool:
+    """An emulated scheme ends in a 16-bit kernel, except on the CPU, where all are float32."""
+    scheme = emulation.scheme_of(step.scheme) if linear.target.arch == CPU else step.scheme
+    return scheme in codec.FP8_SCHEMES
+
+
+def _offer(flow: Flow, linear: Lowered) -> Offer | Refusal:
+    (step, *others), problem = _steps(linear), linear.problem
+    scheme = emulation.scheme_of(step.scheme)
     if others:
-        return "the number of tokens is dynamic"
+        return matching.DYNAMIC_TOKENS
     if flow.may_need_gradient(linear.node):
-        return "gradients are enabled; use torch.no_grad()"
+        return matching.GRADIENTS
     try:
         flow.check_ordinary(_Input.of(linear).tensors)
     except nodes.Unproved as reason:
         return str(reason)
-    return folding.refuse(linear.problem, step)
+    if step.batch:
+        return matching.BATCH_INVARIANT
+    if problem.layout != layouts.CHECKPOINT:
+        return f"the weights are in the {problem.layout} layout"
+    if problem.scales_by_batch(scheme):
+        return f"{scheme} activations have no static scale"
+    if problem.k % (width := codec.FP8_SCHEMES[scheme] or 1):
+        return f"K={problem.k} is not a multiple of the activations' block of {width}"
+    offers = BACKENDS[step.backend].offers(fp8_linear.problem(problem, scheme), linear.target)
+    return f"{step.backend} {offers}" if isinstance(offers, Refusal) else offers[0]
 
 
-def _apply(group: list[Lowered]) -> list[Fusion]:
-    """Gives one entry of the report for each backend, since each has its own evidence."""
-    first, source = group[0], _Input.of(group[0])
-    build = Builder(first.node, first.node)
-    data, scale = _quantize(build, source)
-    by_backend: dict[str, list[Node]] = {}
+def _sharing_one_input(group: list[Lowered], offers: dict[Node, Offer]) -> Match:
+    """The first linear to be emitted quantizes the input, and the others find it made."""
+    source = _Input.of(group[0])
+    quantized: dict[bool, tuple[Node, Node]] = {}  # by whether the scales are column-major
+
+    def rewrite(linear: Lowered) -> Rewrite:
+        by_columns = bool(codec.FP8_SCHEMES[source.scheme]) and offers[linear.node].by_columns
+        how = (
+            source.scheme,
+            linear.problem.dtype,
+            linear.target.arch.name,
+            _steps(linear)[0].backend,
+        )
+
+        def emit(build: Builder) -> Node:
+            if not quantized:
+                quantized[False] = _quantize(build, source)
+            if by_columns not in quantized:
+                data, scale = quantized[False]
+                quantized[True] = data, _by_columns(build, scale)
+            _, *weight, _, bias, format = linear.node.args[:-2]
+            return build(fp8_linear.OP.emitted, *quantized[by_columns], *weight, bias, format, *how)
+
+        return Rewrite.of_one(linear.node, linear.node, emit)
+
+    by_backend: dict[str, list[Node]] = {}  # each has its own evidence
     for linear in group:
         by_backend.setdefault(_steps(linear)[0].backend, []).append(linear.node)
-    done = []
-    for backend, calls in by_backend.items():
-        by_columns = codec.FP8_SCHEMES[source.scheme] and folding.KERNELS[backend].by_columns
-        x = data, _by_columns(build, scale) if by_columns else scale
-        how = source.scheme, first.problem.dtype, first.arch.name, backend
-        for node in calls:  # changed in place, so that its traced value keeps its aliases
-            _, *weight, _, bias, format = node.args[:-2]
-            node.target, node.args = ops.FP8_LINEAR, (*x, *weight, bias, format, *how)
-        names = tuple(map(internals.module_path, calls))
-        done.append(Fusion(names, ("quantization",), folding.evidence(backend, first.arch)))
-    return done
+    report = [
+        matching.entry(n, ["quantization"], offers[n[0]].evidence) for n in by_backend.values()
+    ]
+    return Match(list(map(rewrite, group)), report)
 
 
 def _quantize(build: Builder, source: _Input) -> tuple[Node, Node]:
-    """The data and the scales, shaped as `Fp8Call` says.
+    """The data and the scales, shaped as `fp8_linear` takes them.
 
     Groups are not flattened again, since Inductor may give such a view a kernel of its own.
     """
@@ -131,15 +166,17 @@ def _by_columns(build: Builder, scale: Node) -> Node:
 @functools.cache
 def _definition(scheme: str) -> fx.Graph:
     layouts = [((2, 2), (2, 1), torch.float32), ((), (), torch.float32)]
-    with private.outside_tracing():
-        traced = private.trace_to_aten(lambda x, s: codec.quantize_fp8(x, scheme, s), layouts)
+    with torch_private.outside_tracing():
+        traced = torch_private.trace_to_aten(lambda x, s: codec.quantize_fp8(x, scheme, s), layouts)
     return traced.graph
 
 
 def _inline(build: Builder, graph: fx.Graph, *inputs: Node | None) -> tuple[Node, Node]:
     made: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.nodes:
-        if node.op == "call_function":
+        if nodes.op_name(node) in ("alias", "detach"):  # which tracing puts after a bit cast
+            made[node] = made[node.all_input_nodes[0]]
+        elif node.op == "call_function":
             made[node] = build(node.target, *fx.map_arg(node.args, made.__getitem__), **node.kwargs)
     data, scale = graph.output_node().all_input_nodes
     return made[data], made[scale]

@@ -19,7 +19,7 @@ from fp4pass.loading.layouts import Projection
 from fp4pass.loading.schemes import Scheme
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.modules import QuantExperts, QuantLinear
-from fp4pass.options import Preferences
+from fp4pass.preferences import Preferences
 
 log = logging.getLogger("fp4pass")
 

@@ -22,9 +22,9 @@ from fp4pass.loading.skeleton import Skeleton
 from fp4pass.loading.spreading import Placement
 from fp4pass.lowering.targets import CPU, Arch, Target, arch_of
 from fp4pass.options import Options
-from fp4pass.packing import best_layout
 from fp4pass.parallel import ranks, split
 from fp4pass.report import Report
+from fp4pass.weights.packing import best_layout
 
 log = logging.getLogger("fp4pass")
 

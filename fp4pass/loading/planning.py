@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp4pass import ops
 from fp4pass.kernels.errors import Error
 from fp4pass.loading.layers import is_layer, naming
 from fp4pass.lowering.targets import Target
 from fp4pass.modules import QuantExperts, QuantLinear
-from fp4pass.options import Preferences
 from fp4pass.parallel.collectives import whole_size
+from fp4pass.preferences import Preferences
 from fp4pass.report import Layer, Report
 from fp4pass.state import QuantLayer
 
@@ -44,7 +43,7 @@ def report(model: nn.Module, dtype: torch.dtype, target: Target) -> Report:
             top_k = _top_k(model, name) if isinstance(module, QuantExperts) else 1
             with naming(name):
                 for problem in module.problems(dtype, top_k):
-                    choice = ops.choose(problem, target, Preferences.decode(module.preferences))
+                    choice = Preferences.decode(module.preferences).choose(problem, target)
                     layers.append(Layer(name, problem.op, problem.format.name, choice))
         elif name and ".activation." not in name and is_layer(module):
             skipped.append((name, "not quantized"))

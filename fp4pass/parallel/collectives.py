@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fp4pass import internals
+from fp4pass import torch_private
 from fp4pass.kernels.errors import Error
 from fp4pass.modules import QuantExperts
 from fp4pass.parallel.cuts import Cut
@@ -52,11 +52,11 @@ class Link:
         return args[0][..., self.start : self.stop].contiguous()
 
     def _add(self, module: nn.Module, args: Any, out: Tensor) -> Tensor:
-        return internals.all_reduce(_sendable(out), self.group)
+        return torch_private.all_reduce(_sendable(out), self.group)
 
     def _gather(self, module: nn.Module, args: Any, out: Tensor) -> Tensor:
         padded = F.pad(out, (0, max(self.sizes) - out.shape[-1]))
-        each = internals.all_gather(_sendable(padded[None]), len(self.sizes), self.group)
+        each = torch_private.all_gather(_sendable(padded[None]), len(self.sizes), self.group)
         return torch.cat([each[rank, ..., :size] for rank, size in enumerate(self.sizes)], -1)
 
 

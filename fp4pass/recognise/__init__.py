@@ -1,6 +1,5 @@
 r"""Recognition: from quantized layers in other people's graphs to the canonical ops.
 
-    flow            one pass over the graph: aliases, writes, and what comes from stored bytes
     matmuls         each product, as an einsum
     dequantization  \
     subclasses       | what a product's weight is, by its source
@@ -16,16 +15,7 @@ Whatever cannot be shown to equal a canonical op raises `Unproved` and stays as 
 """
 
 from fp4pass.recognise.driver import recognise
-from fp4pass.recognise.inputs import CallInputs, Inputs, ProgramInputs
 from fp4pass.recognise.opening import Opened
 from fp4pass.recognise.tables import TableSwitch, assert_in_graph
 
-__all__ = [
-    "CallInputs",
-    "Inputs",
-    "Opened",
-    "ProgramInputs",
-    "TableSwitch",
-    "assert_in_graph",
-    "recognise",
-]
+__all__ = ["Opened", "TableSwitch", "assert_in_graph", "recognise"]

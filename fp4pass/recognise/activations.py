@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from fp4pass.graph import nodes
+from fp4pass.graph.flow import MATMULS, Flow, is_stored
+from fp4pass.graph.nodes import Unproved, argument, is_float, is_scalar, numel, op_name
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import NVFP4, Format
-from fp4pass.recognise import nodes, slices
-from fp4pass.recognise.decoding import decode_input
-from fp4pass.recognise.flow import MATMULS, Flow, is_stored
-from fp4pass.recognise.nodes import Unproved, argument, is_float, is_scalar, numel, op_name
+from fp4pass.ops.decode_input import decode_input
+from fp4pass.recognise import slices
 
 _SCHEMES = {
     "fp8_tensor": ("fp8_tensor",),

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from fp4pass.graph.nodes import FLOATS, Unproved, argument, dtype_of, numel, op_name, shape_of
 from fp4pass.kernels import reference
 from fp4pass.recognise import reader, terms
 from fp4pass.recognise.indices import Index, box, cases, ravel, unravel
-from fp4pass.recognise.nodes import FLOATS, Unproved, argument, dtype_of, numel, op_name, shape_of
 from fp4pass.recognise.terms import Apply, Load, Position, Term
 
 T = TypeVar("T")

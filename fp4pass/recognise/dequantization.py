@@ -15,16 +15,17 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from fp4pass.graph import nodes
+from fp4pass.graph.build import Builder
+from fp4pass.graph.flow import MATMULS, Flow, is_stored
+from fp4pass.graph.inputs import Inputs
+from fp4pass.graph.nodes import FLOATS, INDICES, Unproved, dtype_of, op_name, shape_of, show
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
-from fp4pass.recognise import nodes, reader, slices, terms
-from fp4pass.recognise.build import Builder
-from fp4pass.recognise.flow import MATMULS, Flow, is_stored
+from fp4pass.recognise import reader, slices, terms
 from fp4pass.recognise.indices import Index, box, cases, ravel
-from fp4pass.recognise.inputs import Inputs
 from fp4pass.recognise.layouts import Point, Window, storage_order
 from fp4pass.recognise.matmuls import Matmul
-from fp4pass.recognise.nodes import FLOATS, INDICES, Unproved, dtype_of, op_name, shape_of, show
 from fp4pass.recognise.terms import Apply, Load, Term
 from fp4pass.recognise.weights import Factor, Parts, Weight, check_frozen, check_private
 

@@ -5,7 +5,11 @@ from collections import defaultdict
 from torch import fx
 from torch.fx import Node
 
-from fp4pass import internals
+from fp4pass import torch_private
+from fp4pass.graph.flow import GROUPED, MATMULS, Flow
+from fp4pass.graph.inputs import Inputs
+from fp4pass.graph.nodes import Unproved, op_name
+from fp4pass.graph.rewrite import Rewrite, apply
 from fp4pass.recognise import (
     dequantization,
     experts,
@@ -14,13 +18,8 @@ from fp4pass.recognise import (
     scaled_mm,
     subclasses,
 )
-from fp4pass.recognise.apply import apply
-from fp4pass.recognise.build import Rewrite
 from fp4pass.recognise.experts import Routed
-from fp4pass.recognise.flow import GROUPED, MATMULS, Flow
-from fp4pass.recognise.inputs import Inputs
 from fp4pass.recognise.matmuls import read_matmul
-from fp4pass.recognise.nodes import Unproved, op_name
 from fp4pass.recognise.slices import Answers
 
 _PRODUCTS = MATMULS | GROUPED
@@ -44,14 +43,14 @@ def recognise(module: fx.GraphModule, inputs: Inputs) -> list[tuple[str, str]]:
             elif found is not None:
                 rewrites[node] = found
         except Unproved as refusal:
-            skipped.append((internals.module_path(node), str(refusal)))
+            skipped.append((torch_private.module_path(node), str(refusal)))
     for layers in by_routing.values():
         try:
             block = experts.fuse(flow, answers, layers)
         except Unproved as refusal:
             if len(layers) > 1:
                 reason = f"its experts run packed, but one projection at a time: {refusal}"
-                skipped.append((internals.module_path(layers[-1].matmul.node), reason))
+                skipped.append((torch_private.module_path(layers[-1].matmul.node), reason))
             continue
         for layer in layers:
             del rewrites[layer.matmul.node]

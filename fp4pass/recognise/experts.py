@@ -17,13 +17,16 @@ from typing import Any
 
 from torch.fx import Node
 
-from fp4pass import ops
+from fp4pass import torch_private
+from fp4pass.graph import nodes
+from fp4pass.graph.build import Builder
+from fp4pass.graph.flow import MATMULS, Flow, is_stored
+from fp4pass.graph.nodes import Unproved, argument, dtype_of, numel, op_name, shape_of
+from fp4pass.graph.rewrite import Rewrite
 from fp4pass.kernels.operands import FP8_BLOCK
-from fp4pass.recognise import blocks, linears, nodes, private, slices, weights
-from fp4pass.recognise.build import Builder, Rewrite
-from fp4pass.recognise.flow import MATMULS, Flow, is_stored
+from fp4pass.ops.experts import OP as EXPERTS
+from fp4pass.recognise import blocks, linears, slices, weights
 from fp4pass.recognise.matmuls import Matmul, read_matmul
-from fp4pass.recognise.nodes import Unproved, argument, dtype_of, numel, op_name, shape_of
 from fp4pass.recognise.weights import Factor, Operands, Parts, Weight
 
 _REACH = 48  # nodes to search around a matmul
@@ -70,7 +73,7 @@ def fuse(flow: Flow, answers: slices.Answers, layers: Sequence[Routed]) -> Rewri
         raise Unproved("they are not two or three projections that are quantized alike")
     bounds = _find_bounds(flow, layers)
     end, within = _check_closed(flow, bounds, layers)
-    leaves, top_k = bounds.piece.leaves, private.hint(bounds.top_k)
+    leaves, top_k = bounds.piece.leaves, torch_private.hint(bounds.top_k)
     layout = blocks.Layout(
         numel(bounds.hidden) // ups[0].weight.k,
         top_k,
@@ -105,7 +108,7 @@ def fuse(flow: Flow, answers: slices.Answers, layers: Sequence[Routed]) -> Rewri
             else linears.wrapped_ids(build, flow, bounds.ids, layout.experts)
         )
         out = build(
-            ops.EXPERTS.canonical,
+            EXPERTS.canonical,
             build.reshape(x, -1, ups[0].weight.k),
             *(build.reshape(node, -1, top_k) for node in (ids, leaves[block.routing_weights])),
             *(linears.ABSENT if block.gate is None else ()),
@@ -115,7 +118,7 @@ def fuse(flow: Flow, answers: slices.Answers, layers: Sequence[Routed]) -> Rewri
         return out if len(shape_of(end)) == 2 else build.reshape(out, -1, 1, down.weight.n)
 
     covered = (*within, *(node for layer in layers for node in layer.weight.covered))
-    return Rewrite(down.matmul.node, end, emit, covered)
+    return Rewrite.of_one(down.matmul.node, end, emit, covered)
 
 
 def _find_bounds(flow: Flow, layers: Sequence[Routed]) -> _Bounds:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from fp4pass.recognise.nodes import Unproved
+from fp4pass.graph.nodes import Unproved
 
 MAX_ATTEMPTS = 1000
 T = TypeVar("T")

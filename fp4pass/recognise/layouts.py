@@ -6,16 +6,12 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fp4pass.recognise.build import Builder, is_row_major, memory_order
+from fp4pass.graph.build import Builder, is_row_major, memory_order
+from fp4pass.graph.nodes import Unproved, shape_of, value
+from fp4pass.kernels.tiling import tiled_shape
 from fp4pass.recognise.indices import Index, cases, ravel, unravel
-from fp4pass.recognise.nodes import Unproved, shape_of, value
 
 Point = tuple[Index, Index, Index]  # expert, row, column
-
-
-def tiled_shape(n: int, blocks: int) -> tuple[int, ...]:
-    """Block scales in tiles of 128 rows by 4 blocks, in which row 32a + b is at [b, a]."""
-    return -(-n // 128), -(-blocks // 4), 32, 4, 4
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,17 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from fp4pass import ops
+from fp4pass import torch_private
+from fp4pass.graph import nodes
+from fp4pass.graph.build import Builder, find_size
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.nodes import Unproved, argument, dtype_of, op_name, shape_of, show
+from fp4pass.graph.rewrite import Rewrite
 from fp4pass.kernels.operands import FP8_TENSOR, NVFP4
-from fp4pass.recognise import nodes, private, weights
-from fp4pass.recognise.build import Builder, Rewrite, find_size
-from fp4pass.recognise.flow import Flow
+from fp4pass.ops.experts import OP as EXPERTS
+from fp4pass.ops.linear import OP as LINEAR
+from fp4pass.recognise import weights
 from fp4pass.recognise.matmuls import Matmul
-from fp4pass.recognise.nodes import Unproved, argument, dtype_of, op_name, shape_of, show
 from fp4pass.recognise.weights import Factor, Weight
 
 aten = torch.ops.aten
@@ -65,7 +69,7 @@ def read_epilogue(
 
 def _is_row_vector(node: Node, n: int, result: Node, flow: Flow) -> bool:
     """One value, or one for each output, that leaves the shape of the product as it is."""
-    if not nodes.is_float(node) or not private.is_plain(nodes.value(node)):
+    if not nodes.is_float(node) or not torch_private.is_plain(nodes.value(node)):
         return False
     product = next(arg for arg in result.all_input_nodes if arg is not node)
     on_device = nodes.value(node).device == nodes.value(product).device
@@ -111,14 +115,14 @@ def dense(flow: Flow, matmul: Matmul, weight: Weight) -> Rewrite:
         out = build.permute(out, [(rows + n).index(axis) for axis in matmul.out_axes])
         return out if fits else build(aten.add.Tensor, out, bias)
 
-    return Rewrite(matmul.node, tail.end, emit, (*weight.covered, *tail.covered, matmul.x))
+    return Rewrite.of_one(matmul.node, tail.end, emit, (*weight.covered, *tail.covered, matmul.x))
 
 
 def call_linear(build: Builder, x: Node, weight: Weight, tail: Epilogue) -> Node:
     parts = weight.parts(build).times(*tail.factors)
     format, operands = weights.operands(build, weight, parts, tail.bias)
     x = _in_nibble_order(build, x, weight)
-    return build(ops.LINEAR.canonical, x, *operands, format.name, weight.scheme, "")
+    return build(LINEAR.canonical, x, *operands, format.name, weight.scheme, "")
 
 
 def routed(flow: Flow, matmul: Matmul, weight: Weight) -> Rewrite:
@@ -152,7 +156,7 @@ def routed(flow: Flow, matmul: Matmul, weight: Weight) -> Rewrite:
             for size in nodes.value(node).shape[:rank]:
                 if find_size(size, [weight.ids, matmul.x, *weight.stored]) is None:
                     raise Unproved("its rows have a dynamic size that neither input has")
-    return Rewrite(matmul.node, matmul.node, emit, weight.covered)
+    return Rewrite.of_one(matmul.node, matmul.node, emit, weight.covered)
 
 
 def before_copies(flow: Flow, ids: Node) -> Node:
@@ -180,7 +184,7 @@ def _call_routed(build: Builder, x: Node, ids: Node, weight: Weight) -> Node:
     format, down = weights.operands(build, weight, weight.parts(build))
     x = _in_nibble_order(build, x, weight)
     arguments = (x, ids, ones, *ABSENT, *ABSENT, *down, "", format.name, weight.scheme, "")
-    return build(ops.EXPERTS.canonical, *arguments)
+    return build(EXPERTS.canonical, *arguments)
 
 
 def _in_nibble_order(build: Builder, x: Node, weight: Weight) -> Node:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from fp4pass.recognise.flow import GROUPED
-from fp4pass.recognise.nodes import Unproved, argument, is_tensor, op_name, shape_of
+from fp4pass.graph.flow import GROUPED
+from fp4pass.graph.nodes import Unproved, argument, is_tensor, op_name, shape_of
 
 _BATCH = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 

@@ -11,14 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fp4pass.kernels import codec
-from fp4pass.kernels.operands import FP8_TENSOR, NVFP4, Format
-from fp4pass.recognise import private
-from fp4pass.recognise.build import Builder
-from fp4pass.recognise.flow import Flow
-from fp4pass.recognise.inputs import Inputs, ProgramInputs
-from fp4pass.recognise.matmuls import Matmul
-from fp4pass.recognise.nodes import (
+from fp4pass import torch_private
+from fp4pass.graph.build import Builder
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.inputs import Inputs, ProgramInputs
+from fp4pass.graph.nodes import (
     Unproved,
     argument,
     dtype_of,
@@ -30,6 +27,9 @@ from fp4pass.recognise.nodes import (
     shape_of,
     swaps_last_axes,
 )
+from fp4pass.kernels import codec
+from fp4pass.kernels.operands import FP8_TENSOR, NVFP4, Format
+from fp4pass.recognise.matmuls import Matmul
 from fp4pass.recognise.weights import Factor, Parts, Weight
 
 _STATIC = "tensorrt::quantize_op"
@@ -90,7 +90,7 @@ def read_layer(matmul: Matmul, flow: Flow, inputs: Inputs) -> tuple[Matmul, Weig
             scale: Tensor = inputs.values[amax].detach().float() / _LARGEST[format]
             return scale.flatten() if scale.numel() > 1 else scale.reshape(())
 
-        with private.outside_tracing():
+        with torch_private.outside_tracing():
             factor = scale_of(amax)
             data, scale = _pack(inputs.values[source].detach().float(), format, factor)
         blocks = None if scale is None else inputs.add_buffer(source, "scale", scale)

@@ -11,8 +11,8 @@ from typing import Any
 from torch import fx
 from torch.fx import Node
 
-from fp4pass.recognise import private
-from fp4pass.recognise.nodes import value
+from fp4pass import torch_private
+from fp4pass.graph.nodes import value
 
 
 class Opened:
@@ -33,7 +33,7 @@ class Opened:
             for read in node.users if node in holders else [node]:
                 reads[None if read is node else str(read.args[1])].append(read)
             for name, same in reads.items():
-                copies.update(dict.fromkeys(same, private.copy_input(graph, node, name)))
+                copies.update(dict.fromkeys(same, torch_private.copy_input(graph, node, name)))
                 self._sources.append((position, name))
         for node in module.graph.nodes:
             if node not in copies and node not in holders:
@@ -49,11 +49,11 @@ class Opened:
 
 
 def _is_only_opened(node: Node) -> bool:
-    names = private.inner_names(value(node))
+    names = torch_private.inner_names(value(node))
     return bool(node.users) and all(
         read.target is getattr
         and read.args[1] in names
-        and private.is_plain(value(read))
-        and not private.symbols(value(read))
+        and torch_private.is_plain(value(read))
+        and not torch_private.symbols(value(read))
         for read in node.users
     )

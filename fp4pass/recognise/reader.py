@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from fp4pass.recognise import terms
-from fp4pass.recognise.indices import Index, ravel, unravel
-from fp4pass.recognise.nodes import (
+from fp4pass.graph.nodes import (
     INDICES,
     Unproved,
     argument,
@@ -21,6 +19,8 @@ from fp4pass.recognise.nodes import (
     shape_of,
     value,
 )
+from fp4pass.recognise import terms
+from fp4pass.recognise.indices import Index, ravel, unravel
 from fp4pass.recognise.terms import Apply, Constant, Load, Position, Term
 
 aten = torch.ops.aten

@@ -5,21 +5,10 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from fp4pass.kernels.operands import (
-    FP8_BLOCK,
-    FP8_CHANNEL,
-    FP8_TENSOR,
-    MXFP4,
-    MXFP8,
-    NVFP4,
-    Format,
-)
-from fp4pass.recognise import activations, linears, private, slices, weights
-from fp4pass.recognise.build import Builder, Rewrite
-from fp4pass.recognise.decoding import DECODE_INPUT
-from fp4pass.recognise.flow import Flow
-from fp4pass.recognise.layouts import tiled_shape
-from fp4pass.recognise.nodes import (
+from fp4pass import torch_private
+from fp4pass.graph.build import Builder
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.nodes import (
     Unproved,
     argument,
     dtype_of,
@@ -30,6 +19,19 @@ from fp4pass.recognise.nodes import (
     swaps_last_axes,
     value,
 )
+from fp4pass.graph.rewrite import Rewrite
+from fp4pass.kernels.operands import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Format,
+)
+from fp4pass.kernels.tiling import tiled_shape
+from fp4pass.ops.decode_input import DECODE_INPUT
+from fp4pass.recognise import activations, linears, slices, weights
 from fp4pass.recognise.weights import Factor, Parts, Weight
 
 aten = torch.ops.aten
@@ -54,7 +56,7 @@ def read(node: Node, flow: Flow, answers: slices.Answers) -> Rewrite:
         raise Unproved("the second operand of its _scaled_mm is not a stored weight")
     format, input_format = _formats(a, b)
     n, k = shape_of(b.data)[1], shape_of(b.data)[0] * format.per_byte
-    if private.symbols(value(b.data)):
+    if torch_private.symbols(value(b.data)):
         raise Unproved("its weight has a dynamic shape")
     stored = (b.data, b.scale, *b.global_scales)
     weights.check_frozen(flow, stored, node)
@@ -99,7 +101,7 @@ def read(node: Node, flow: Flow, answers: slices.Answers) -> Rewrite:
         return linears.call_linear(build, rows, weight, tail)
 
     covered = (*(quantizer.covered if quantizer else ()), *path, *stored, *tail.covered)
-    return Rewrite(node, tail.end, emit, covered)
+    return Rewrite.of_one(node, tail.end, emit, covered)
 
 
 def _transposed(build: Builder, node: Node) -> Node:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from fp4pass.recognise import nodes, private
-from fp4pass.recognise.flow import Flow
-from fp4pass.recognise.nodes import Unproved, op_name, value
+from fp4pass import torch_private
+from fp4pass.graph import nodes
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.nodes import Unproved, op_name, value
 
 MAX_NODES = 256
 T = TypeVar("T")
@@ -34,7 +35,7 @@ class Slice:
     numbers: frozenset[Any]  # dynamic values that the body uses other than as sizes
 
     @property
-    def layouts(self) -> tuple[private.Layout, ...]:
+    def layouts(self) -> tuple[torch_private.Layout, ...]:
         return tuple(map(_layout, self.leaves))
 
     @property
@@ -43,7 +44,7 @@ class Slice:
 
     def check_static(self, *fixed: Any) -> None:
         """The trace took each dynamic number as a constant, which only `fixed` sizes will be."""
-        if self.numbers.difference(*map(private.symbols, fixed)):
+        if self.numbers.difference(*map(torch_private.symbols, fixed)):
             raise Unproved("it uses a number that can change from call to call")
 
     def trace(self) -> fx.GraphModule:
@@ -57,7 +58,7 @@ class Slice:
             return [outputs[index] for index in sorted(outputs)]
 
         try:
-            return private.trace_to_aten(run, self.layouts)
+            return torch_private.trace_to_aten(run, self.layouts)
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise Unproved(f"it could not be traced on its own: {reason}") from error
@@ -72,7 +73,7 @@ class _Slot:
 class _Template:
     """A tensor of which only the shape and dtype are used."""
 
-    layout: private.Layout
+    layout: torch_private.Layout
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _number(
             if not _is_number(arg):
                 return slots.get(arg) or _Template(_layout(arg))
             if op_name(node) not in _SIZED:
-                numbers.update(private.symbols(value(arg)))
+                numbers.update(torch_private.symbols(value(arg)))
             return fx.node.map_aggregate(value(arg), _concrete)
 
         if node.op not in ("call_function", "call_method") or "::" in op_name(node):
@@ -175,14 +176,18 @@ def _is_number(node: Node) -> bool:
 
 def _concrete(number: Any) -> Any:
     if isinstance(number, torch.SymFloat) or (
-        isinstance(number, torch.SymInt) and private.hint(number) < 0
+        isinstance(number, torch.SymInt) and torch_private.hint(number) < 0
     ):
         raise Unproved("it uses a number that can change from call to call")
-    return private.hint(number) if isinstance(number, torch.SymInt) else number
+    return torch_private.hint(number) if isinstance(number, torch.SymInt) else number
 
 
-def _layout(node: Node) -> private.Layout:
-    return nodes.shape_of(node), tuple(map(private.hint, value(node).stride())), value(node).dtype
+def _layout(node: Node) -> torch_private.Layout:
+    return (
+        nodes.shape_of(node),
+        tuple(map(torch_private.hint, value(node).stride())),
+        value(node).dtype,
+    )
 
 
 @dataclass
@@ -194,7 +199,7 @@ class Answers:
     def get(self, key: Hashable, find: Callable[[], T]) -> T:
         if key not in self._known:
             try:
-                with private.outside_tracing():
+                with torch_private.outside_tracing():
                     self._known[key] = find()
             except Unproved as refusal:
                 self._known[key] = refusal

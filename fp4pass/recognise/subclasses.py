@@ -5,13 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from fp4pass.kernels.operands import FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
-from fp4pass.recognise import private
-from fp4pass.recognise.build import Builder, is_row_major
-from fp4pass.recognise.flow import Flow, is_stored, is_torchao
-from fp4pass.recognise.layouts import tiled_shape
-from fp4pass.recognise.matmuls import Matmul
-from fp4pass.recognise.nodes import (
+from fp4pass import torch_private
+from fp4pass.graph.build import Builder, is_row_major
+from fp4pass.graph.flow import Flow, is_stored, is_torchao
+from fp4pass.graph.nodes import (
     Unproved,
     argument,
     is_cast,
@@ -22,6 +19,9 @@ from fp4pass.recognise.nodes import (
     swaps_last_axes,
     value,
 )
+from fp4pass.kernels.operands import FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
+from fp4pass.kernels.tiling import tiled_shape
+from fp4pass.recognise.matmuls import Matmul
 from fp4pass.recognise.weights import Factor, Parts, Weight, check_frozen, check_private
 
 _MX_FORMATS = {torch.float4_e2m1fn_x2: MXFP4, torch.float8_e4m3fn: MXFP8}
@@ -115,7 +115,7 @@ def _untranspose(matmul: Matmul) -> tuple[Node, tuple[Node, ...]]:
         or matmul.k not in matmul.weight_axes[-2:]
     ):
         raise Unproved("its torchao weight is not summed over its last axis")
-    if private.symbols(value(node)):
+    if torch_private.symbols(value(node)):
         raise Unproved("its torchao weight has a dynamic shape")
     return node, tuple(steps)
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, fx
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp4pass.recognise import private
-from fp4pass.recognise.inputs import TABLE_CHANGED
+from fp4pass import torch_private
+from fp4pass.graph.inputs import TABLE_CHANGED
 
 
 class TableSwitch:
@@ -36,7 +36,7 @@ class TableSwitch:
         """Reading a table on a GPU waits for it, so that is done only after a write."""
         if table.is_cpu:
             return torch.equal(table, self._tables[position])
-        state = (table.data_ptr(), private.write_count(table))
+        state = (table.data_ptr(), torch_private.write_count(table))
         known = self._verdicts[position].get(table)
         if known is None or known[0] != state:
             known = self._verdicts[position][table] = (
@@ -59,5 +59,5 @@ def assert_in_graph(module: fx.GraphModule, tables: Mapping[int, Tensor]) -> Non
             expected = call(torch.tensor, (values.tolist(),), settings)
             actual = call(torch.cat, ([call(torch.flatten, (inputs[p],)) for p in positions],))
             same = call(torch.all, (call(torch.eq, (actual, expected)),))
-            call(private.ASSERT_OP, (same, TABLE_CHANGED))
+            call(torch_private.ASSERT_OP, (same, TABLE_CHANGED))
     module.recompile()

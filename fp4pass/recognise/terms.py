@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4pass.graph.nodes import FLOATS, INDICES, Unproved
 from fp4pass.recognise.indices import Index
-from fp4pass.recognise.nodes import FLOATS, INDICES, Unproved
 
 aten = torch.ops.aten
 

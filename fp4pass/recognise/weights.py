@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from fp4pass import torch_private
+from fp4pass.graph import nodes
+from fp4pass.graph.build import Builder
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.nodes import Unproved, numel, shape_of, value
 from fp4pass.kernels.operands import FP8_CHANNEL, FP8_TENSOR, Format
-from fp4pass.recognise import nodes, private
-from fp4pass.recognise.build import Builder
-from fp4pass.recognise.flow import Flow
 from fp4pass.recognise.matmuls import Matmul
-from fp4pass.recognise.nodes import Unproved, numel, shape_of, value
 
 aten = torch.ops.aten
 
@@ -99,7 +100,7 @@ def _spread(build: Builder, node: Node, shape: tuple[int, ...]) -> Node:
     """One value, one per expert or all of `shape`'s, as a tensor of that shape."""
     if numel(node) == torch.Size(shape).numel():
         node = build.reshape(node, *shape)
-        dense = shape_of(node)[-1:] in ((), (1,)) or private.hint(value(node).stride(-1)) == 1
+        dense = shape_of(node)[-1:] in ((), (1,)) or torch_private.hint(value(node).stride(-1)) == 1
         return node if dense else build.contiguous(node)
     column = build.reshape(node, numel(node), *(1,) * (len(shape) - 1))
     return build.contiguous(build(aten.expand.default, column, list(shape)))

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from fp4pass import internals
+from fp4pass import torch_private
+from fp4pass.graph.nodes import value
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import arch_of
 from fp4pass.options import Options
@@ -41,9 +42,9 @@ class _Roles:
     @staticmethod
     def of(module: fx.GraphModule) -> "_Roles":
         nodes = module.graph.find_nodes(op="placeholder")
-        values = [internals.traced_value(node) for node in nodes]
+        values = [value(node) for node in nodes]
         tensors = [i for i, v in enumerate(values) if isinstance(v, Tensor) and not _is_float(v)]
-        weights = [i for i in tensors if internals.is_module_state(nodes[i])]
+        weights = [i for i in tensors if torch_private.is_module_state(nodes[i])]
         inputs = [i for i in tensors if i not in weights]
         axes = {
             i: [axis for axis, size in enumerate(values[i].shape) if not isinstance(size, int)]
@@ -52,7 +53,7 @@ class _Roles:
         places = {str(values[i].shape[axis]): (i, axis) for i in inputs for axis in axes[i]}
         rest = [i for i, node in enumerate(nodes) if i not in tensors and node.users]
         sizes = {i: places[str(values[i])] for i in rest if str(values[i]) in places}
-        written = [i for i in inputs if internals.is_mutated(nodes[i])]
+        written = [i for i in inputs if torch_private.is_mutated(nodes[i])]
         numbers = [i for i in rest if i not in sizes]
         return _Roles(weights, inputs, list(axes.values()), written, sizes, numbers)
 
@@ -118,7 +119,7 @@ class CompiledGraph:
     def _engine_for(self, args: Sequence[Any], inputs: Sequence[Tensor]) -> Engine:
         weights = [args[index] for index in self._roles.weights]
         key = tuple(map(id, weights))
-        state = [(weight.data_ptr(), internals.write_count(weight)) for weight in weights]
+        state = [(weight.data_ptr(), torch_private.write_count(weight)) for weight in weights]
         state += [args[index] for index in self._roles.numbers]
         built_for, engine = self._engines.get(key, (None, None))
         if engine is None:

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 
-from fp4pass import calls, ops
 from fp4pass.kernels.operands import Projection
 from fp4pass.kernels.reference import OSS_ALPHA, OSS_LIMIT
 from fp4pass.lowering import layouts
+from fp4pass.ops.experts import OP as EXPERTS
+from fp4pass.ops.experts import experts_of
+from fp4pass.ops.linear import OP as LINEAR
+from fp4pass.ops.operands import projection_of
 from fp4pass.tensorrt import compat, support
 from fp4pass.tensorrt.network import Network, Value
 from fp4pass.tensorrt.projection import project
@@ -22,14 +25,14 @@ from fp4pass.tensorrt.projection import project
 @functools.cache
 def register() -> None:
     converter = compat.torch_tensorrt().conversion.dynamo_tensorrt_converter
-    converter(ops.LINEAR.canonical, supports_dynamic_shapes=True)(linear)
-    converter(ops.EXPERTS.canonical, supports_dynamic_shapes=True)(experts)
+    converter(LINEAR.canonical, supports_dynamic_shapes=True)(linear)
+    converter(EXPERTS.canonical, supports_dynamic_shapes=True)(experts)
 
 
 def linear(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
     x, *tensors, format, scheme, form = args
     net, x = Network(context), compat.as_tensorrt(context, x, f"{name}_x")
-    (weight,) = layouts.convert([calls.projection_of(format, tensors)], layouts.CHECKPOINT)
+    (weight,) = layouts.convert([projection_of(format, tensors)], layouts.CHECKPOINT)
     type, native = x.dtype.name, form == support.NATIVE
     if len(x.shape) in (2, 3):  # the ranks that TensorRT quantizes
         return net.cast(project(net, x, weight, scheme, type, native), type)
@@ -46,7 +49,7 @@ def experts(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: s
     *operands, activation, format, scheme, form = args
     net = Network(context)
     x, ids, weights = (compat.as_tensorrt(context, operands[i], f"{name}_{i}") for i in range(3))
-    block = calls.experts_of(format, operands[3:], activation)
+    block = experts_of(format, operands[3:], activation)
     block = block.of(layouts.convert(block.projections, layouts.CHECKPOINT))
     type, native = x.dtype.name, form == support.NATIVE
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from fp4pass.caching import cache_keyword
+from fp4pass.generation.caching import cache_keyword
 from fp4pass.kernels.errors import Error
 from fp4pass.tensorrt.program import Names, trace
 
@@ -96,7 +96,7 @@ class _Step(nn.Module):
         from transformers import DynamicCache, DynamicLayer
 
         super().__init__()
-        self.fp4pass_root = model  # internals.module_path drops this name
+        self.fp4pass_root = model  # torch_private.module_path drops this name
         self.cache: Any = DynamicCache(config=model.config)
         for number, layer in enumerate(self.cache.layers):
             if getattr(layer, "is_sliding", False):  # keep all of the past; the mask has the window

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fp4pass import internals
+from fp4pass import torch_private
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import Arch
 from fp4pass.tensorrt import compat, messages
@@ -58,7 +58,7 @@ class Definition(fx.Interpreter):
         if not n.op.startswith("call_"):
             value = super().run_node(n)
             return value.detach().cpu().contiguous() if isinstance(value, Tensor) else value
-        converter, where = compat.converter_for(n), internals.module_path(n)
+        converter, where = compat.converter_for(n), torch_private.module_path(n)
         assert converter is not None
         args, kwargs = self.fetch_args_kwargs_from_env(n)
         self._log.errors.clear()

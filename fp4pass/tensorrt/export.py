@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import Arch, arch_named, arch_of
-from fp4pass.options import Preferences
+from fp4pass.preferences import Preferences
 from fp4pass.report import Report
 from fp4pass.tensorrt import compat, decoder, manifest, program, support
 from fp4pass.tensorrt.definition import Definition

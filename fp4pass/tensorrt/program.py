@@ -9,11 +9,13 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from fp4pass import internals, ops
+from fp4pass import ops, torch_private
+from fp4pass.graph.inputs import ProgramInputs
+from fp4pass.graph.nodes import value
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import Arch
-from fp4pass.options import Preferences
-from fp4pass.recognise import ProgramInputs, recognise
+from fp4pass.preferences import Preferences
+from fp4pass.recognise import recognise
 from fp4pass.report import Layer, Report
 from fp4pass.tensorrt import compat, converters, support
 from fp4pass.tensorrt.manifest import Binding
@@ -100,7 +102,7 @@ def _tensors_only(module: fx.GraphModule) -> fx.GraphModule:
                 )
             graph.erase_node(node)
     output = graph.output_node()
-    results = [result for result in internals.leaves(output.args) if result is not None]
+    results = [result for result in torch_private.leaves(output.args) if result is not None]
     tensors = [r for r in results if isinstance(r, fx.Node) and isinstance(r.meta["val"], Tensor)]
     if not results or tensors != results:
         raise Error("an engine returns one tensor or more and nothing else, but the model does not")
@@ -111,8 +113,8 @@ def _tensors_only(module: fx.GraphModule) -> fx.GraphModule:
 
 def _settle(node: fx.Node, arch: Arch, flavour: str, preferences: Preferences) -> Layer:
     """Choose a canonical op's form, and leave the choice in its arguments for the converter."""
-    name = internals.module_path(node)
-    *operands, input_scheme, own = fx.map_arg(node.args, internals.traced_value)
+    name = torch_private.module_path(node)
+    *operands, input_scheme, own = fx.map_arg(node.args, value)
     call = ops.CANONICAL[node.target].parse(operands)
     problem = call.problem(str(input_scheme))
     stored = node.args[1:] if problem.op == "linear" else node.args[3:]
@@ -133,7 +135,7 @@ def _check_convertible(module: fx.GraphModule) -> None:
         if node.op.startswith("call_") and compat.converter_for(node) is None:
             dtype = getattr(node.meta.get("val"), "dtype", torch.float32)
             op = f"{node.target}" if dtype in TYPE_NAMES else f"{node.target} giving {dtype}"
-            missing.setdefault(op, internals.module_path(node) or "the top module")
+            missing.setdefault(op, torch_private.module_path(node) or "the top module")
     if missing:
         listed = ", ".join(f"{op} in {where}" for op, where in missing.items())
         raise Error(
@@ -147,9 +149,7 @@ def _bindings(
 ) -> tuple[list[Binding], list[Binding], list[tuple[int, ...]]]:
     sources = module.graph.find_nodes(op="placeholder")
     taken = [node.meta["val"] for node in sources]
-    given = [
-        internals.traced_value(node) for node in internals.leaves(module.graph.output_node().args)
-    ]
+    given = [value(node) for node in torch_private.leaves(module.graph.output_node().args)]
     input_names = names.inputs or [node.name for node in sources]
     output_names = names.outputs or [f"output_{index}" for index in range(len(given))]
 
@@ -162,7 +162,7 @@ def _bindings(
     def binding(name: str, tensor: Tensor, bounds: Iterable[tuple[int, ...]] = ()) -> Binding:
         if tensor.dtype not in TYPE_NAMES:
             raise Error(f"{name} is {tensor.dtype}, which an engine can neither take nor return")
-        shape = (internals.spell_size(size, labels) for size in tensor.shape)
+        shape = (torch_private.spell_size(size, labels) for size in tensor.shape)
         return Binding(name, tensor.dtype, tuple(shape), *bounds)
 
     inputs, usual = [], []
@@ -181,7 +181,7 @@ def _span(
     what: str, size: Any, ranges: Mapping[Any, Any], wanted: tuple[int, int] | None
 ) -> tuple[int, int, int]:
     """The least, the example's and the greatest value of a size."""
-    low, example, high = internals.size_range(size, ranges)
+    low, example, high = torch_private.size_range(size, ranges)
     if high is None:
         raise Error(f"TensorRT needs an upper bound for {what}; give its Dim a max")
     if wanted is None or isinstance(size, int):

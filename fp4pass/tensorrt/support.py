@@ -3,12 +3,14 @@
 import torch
 
 from fp4pass.kernels.errors import Error
+from fp4pass.kernels.operands import FP8_BLOCK, FP8_CHANNEL, FP8_TENSOR, MXFP4, MXFP8, NVFP4
 from fp4pass.lowering.choice import Choice, Step
 from fp4pass.lowering.layouts import CHECKPOINT
 from fp4pass.lowering.problem import Evidence, Problem, Refusal
 from fp4pass.lowering.targets import GPUS, Arch
 from fp4pass.tensorrt.compat import PLAIN, RTX
 
+_FORMATS = (NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK)
 RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 
 # The forms of a weight: in TensorRT's FP4 and FP8 types, or as integers that index a table.
@@ -43,6 +45,8 @@ def holds_4_bits(arch: Arch) -> bool:
 
 def choose(problem: Problem, arch: Arch, flavour: str, activations: str) -> Choice:
     """The form that a layer takes."""
+    if problem.format not in _FORMATS:
+        raise Error(f"the converters take only {', '.join(f.name for f in _FORMATS)} weights")
     if problem.dtype == torch.bfloat16 and not arch.has("bf16"):
         raise Error(f"{arch.name} has no bfloat16 tensor cores; use float16")
     if problem.format.bits == 4 and not holds_4_bits(arch):

@@ -9,7 +9,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fp4pass.kernels import codec
-from fp4pass.kernels.arguments import with_aligned_rows
+from fp4pass.kernels.launchers.arguments import with_aligned_rows
 from fp4pass.kernels.operands import Fp8Input, Groups, Projection
 from fp4pass.kernels.triton.grouped import owner_of
 from fp4pass.kernels.triton.weights import decode_e8m0

@@ -8,8 +8,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from fp4pass.kernels.arguments import scaling
 from fp4pass.kernels.chip import Chip
+from fp4pass.kernels.launchers.arguments import scaling
 from fp4pass.kernels.operands import Experts, Fp8Input, Groups, Projection
 from fp4pass.kernels.triton import epilogue, grouped, inputs
 from fp4pass.kernels.triton.grouped import locate

@@ -9,8 +9,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from fp4pass.kernels.arguments import scaling, with_aligned_rows
 from fp4pass.kernels.chip import Chip
+from fp4pass.kernels.launchers.arguments import scaling, with_aligned_rows
 from fp4pass.kernels.operands import Experts, Format, Groups, Projection
 from fp4pass.kernels.triton import grouped
 from fp4pass.kernels.triton.grouped import locate

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from fp4pass.kernels.arguments import outer_strides, prepare
+from fp4pass.kernels.launchers.arguments import outer_strides, prepare
 from fp4pass.kernels.operands import Projection
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

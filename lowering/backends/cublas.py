@@ -8,29 +8,35 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from fp4pass.kernels.arguments import with_aligned_rows
 from fp4pass.kernels.codec import FP8_SCHEMES
+from fp4pass.kernels.launchers.arguments import with_aligned_rows
+from fp4pass.kernels.launchers.widen import widen
 from fp4pass.kernels.operands import (
+    FP8_BLOCK,
     FP8_CHANNEL,
+    FP8_TENSOR,
     MXFP4,
+    MXFP8,
     NVFP4,
     Experts,
     Fp8Input,
     Groups,
     Projection,
 )
-from fp4pass.kernels.widen import widen
+from fp4pass.lowering.backend import Backend, Kernel
 from fp4pass.lowering.problem import (
     Offer,
     Problem,
     Refusal,
     evidence,
+    only_fp8_inputs,
     refuse_dtype,
     refuse_tensor_cores,
     refuse_widths,
 )
 from fp4pass.lowering.targets import Arch, Target
 
+_EXECUTED = ("sm90",)
 _BLACKWELL = "sm100 sm103 sm107 sm120 sm121"  # torch is not known to serve sm110 but per tensor
 _ROWS = f"sm89 sm90 {_BLACKWELL}"
 # (format, input scheme): the architectures
@@ -68,8 +74,8 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     if refusal := refuse_widths(problem, n, k) or target.toolchain.refuse_triton(arch):
         return refusal
     if format.scale_dtype == torch.float32:
-        return [Offer(scheme, evidence("cublas", arch), min_tokens=problem.tokens_for(1))]
-    return [Offer(scheme, evidence("cublas", arch), layout="tiled", converts_from=128)]
+        return [Offer(scheme, evidence(arch, _EXECUTED), problem.tokens_for(1), by_columns=True)]
+    return [Offer(scheme, evidence(arch, _EXECUTED), layout="tiled", converts_from=128)]
 
 
 def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
@@ -80,7 +86,11 @@ def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
     if isinstance(found, Refusal):
         return f"would widen mxfp4 to fp8_channel, but {found}"
     start = problem.tokens_for(1024)
-    return [Offer("fp8_token", evidence("widened", target.arch), min_tokens=start, widens=True)]
+    return [Offer("fp8_token", evidence(target.arch, _EXECUTED), min_tokens=start, widens=True)]
+
+
+def _fp8_input_offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
+    return only_fp8_inputs(offers(problem, target))
 
 
 def _for_scheme(weight: Projection, scheme: str, arch: Arch) -> Projection:
@@ -208,3 +218,14 @@ def experts(
         return epilogue.finish(products, rest, activation, groups)
 
     return grouped.experts(matmul, 16, hidden, ids, weights, block)
+
+
+BACKEND = Backend(
+    "cublas",
+    formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
+    kernels={
+        "linear": Kernel(offers, linear),
+        "experts": Kernel(offers, experts),
+        "fp8_linear": Kernel(_fp8_input_offers, fp8_linear),
+    },
+)

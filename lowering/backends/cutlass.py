@@ -6,9 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4pass.kernels.operands import NVFP4, Experts, Projection
+from fp4pass.kernels.operands import (
+    MXFP4,
+    NVFP4,
+    Experts,
+    Projection,
+)
 from fp4pass.kernels.reference import OSS_ALPHA, OSS_LIMIT
 from fp4pass.lowering import providers
+from fp4pass.lowering.backend import Backend, Kernel
 from fp4pass.lowering.layouts.padding import padded
 from fp4pass.lowering.problem import (
     Offer,
@@ -33,8 +39,6 @@ _ACTIVATIONS = {
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     arch, format = target.arch, problem.format
-    if format.bits != 4:
-        return "takes only FP4 weights"
     if refusal := refuse_dtype(problem.dtype, arch) or refuse_tensor_cores(format, arch):
         return refusal
     if problem.global_scale == "row":
@@ -47,11 +51,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     scheme = "nvfp4" if format == NVFP4 else "mxfp8"
     # Converting on each call reads and writes the scales of a linear, but all weights of experts.
     layout = "tiled" if problem.op == "linear" else "cutlass"
-    return [
-        Offer(
-            scheme, evidence("cutlass", arch), layout=layout, converts_from=problem.tokens_for(128)
-        )
-    ]
+    return [Offer(scheme, evidence(arch), layout=layout, converts_from=problem.tokens_for(128))]
 
 
 def _refuse_linear(problem: Problem, target: Target) -> Refusal | None:
@@ -163,3 +163,10 @@ def experts(
         **extra,
     )
     return out[:, : down.n].contiguous()
+
+
+BACKEND = Backend(
+    "cutlass",
+    formats=(NVFP4, MXFP4),
+    kernels={"linear": Kernel(offers, linear), "experts": Kernel(offers, experts)},
+)

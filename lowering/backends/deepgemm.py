@@ -6,19 +6,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4pass.kernels.operands import FP8_BLOCK, Experts, Fp8Input, Groups, Projection
+from fp4pass.kernels.operands import (
+    FP8_BLOCK,
+    Experts,
+    Fp8Input,
+    Groups,
+    Projection,
+)
 from fp4pass.lowering import providers
+from fp4pass.lowering.backend import Backend, Kernel
 from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_widths
 from fp4pass.lowering.targets import Arch, Target
 
+_EXECUTED = ("sm90",)
 _ARCHS = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
 _ONE_THREAD = threading.Lock()  # its cache of kernels has no lock of its own (DeepJIT PR 12)
 
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     arch, tools = target.arch, target.toolchain
-    if problem.format != FP8_BLOCK:
-        return "takes only fp8_block weights"
     if arch.name not in _ARCHS:
         return f"DeepGEMM has no kernels for {arch.name}"
     if problem.dtype != torch.bfloat16:
@@ -34,7 +40,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         return f"this DeepGEMM has no kernels for {arch.name}; pip install --upgrade sgl-deep-gemm"
     scheme = problem.input_scheme if powers_of_two else "fp8_group"
     min_tokens = problem.tokens_for(32) if problem.op == "experts" else 1  # it pads each to 128
-    return [Offer(scheme, evidence("deepgemm", arch), min_tokens)]
+    return [Offer(scheme, evidence(arch, _EXECUTED), min_tokens, by_columns=True)]
 
 
 def _quantize(x: Tensor, scheme: str, groups: Groups | None, arch: Arch) -> Fp8Input:
@@ -93,3 +99,14 @@ def experts(
 
     providers.library("deepgemm").set_mk_alignment_for_contiguous_layout(128)
     return grouped.experts(matmul, 128, hidden, ids, weights, block)
+
+
+BACKEND = Backend(
+    "deepgemm",
+    formats=(FP8_BLOCK,),
+    kernels={
+        "linear": Kernel(offers, linear),
+        "experts": Kernel(offers, experts),
+        "fp8_linear": Kernel(offers, fp8_linear),
+    },
+)

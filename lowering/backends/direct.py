@@ -1,14 +1,30 @@
-"""Our weight-only CUDA kernels, which read the checkpoint's layout and are built by NVRTC."""
+"""Our weight-only CUDA kernels, which read the checkpoint's layout and are built by NVRTC.
+
+It has two kinds: `stream` for few tokens, from sm80 on, and `pipeline` for many, on Hopper.
+"""
 
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from fp4pass.kernels import hopper, stream
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.kernels.launchers import hopper, stream
+from fp4pass.kernels.launchers.arguments import BoundLinear, is_prepared
+from fp4pass.kernels.operands import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Experts,
+    Projection,
+)
 from fp4pass.lowering import emulation
+from fp4pass.lowering.backend import Backend, Kernel
 from fp4pass.lowering.problem import (
+    Evidence,
     Offer,
     Problem,
     Refusal,
@@ -19,16 +35,26 @@ from fp4pass.lowering.problem import (
 from fp4pass.lowering.targets import Arch, Target, arch_named
 from fp4pass.lowering.toolchain import show
 
+_EXECUTED = ("sm90",)
+
 
 class Kernels(Protocol):
     def linear(self, x: Tensor, weight: Projection, chip: Chip) -> Tensor: ...
+
+    def bind_linear(
+        self, weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip
+    ) -> BoundLinear: ...
 
     def experts(
         self, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip
     ) -> Tensor: ...
 
 
-def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
+def evidence_on(arch: Arch) -> Evidence:
+    return evidence(arch, _EXECUTED, compiled=True)
+
+
+def _refuse(problem: Problem, target: Target) -> Refusal | None:
     arch, nvrtc = target.arch, target.toolchain.nvrtc
     if refusal := refuse_dtype(problem.dtype, arch):
         return refusal
@@ -43,15 +69,26 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
             f"NVRTC {show(nvrtc)} cannot build for {arch.name}; "
             f"install torch for CUDA {show(needed)} or later"
         )
-    max_tokens = None if _has_pipeline(problem, arch) else _few_tokens(problem)
-    batch = min(_few_tokens(problem), 16)
+    return None
+
+
+def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
+    if refusal := _refuse(problem, target):
+        return refusal
+    few, has_pipeline = _few_tokens(problem), _has_pipeline(problem, target.arch)
     offer = Offer(
         "16bit",
-        evidence("direct", arch, compiled=True),
-        max_tokens=max_tokens,
-        invariant_batch=batch,
+        evidence_on(target.arch),
+        max_tokens=None if has_pipeline else few,
+        invariant_batch=min(few, 16),
+        kernels=((1, "stream"), (few + 1, "pipeline")) if has_pipeline else ((1, "stream"),),
     )
     return emulation.offers(offer, problem)
+
+
+def _fused_offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
+    shown = evidence_on(target.arch)
+    return _refuse(problem, target) or [Offer("16bit", shown)]
 
 
 def _has_pipeline(problem: Problem, arch: Arch) -> bool:
@@ -75,6 +112,18 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     return kernels.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
 
 
+def bind_linear(
+    weight: Projection, dtype: torch.dtype, tokens: int, scheme: str, arch: Arch
+) -> BoundLinear | None:
+    """None if each call must first round the input, or copy a tensor of the weight."""
+    if scheme != "16bit" or not is_prepared(weight, dtype):
+        return None
+    # Both kinds end a range at 16 tokens, so none reaches past the change from one to the other.
+    return _kernels(Problem.of_linear(weight, dtype), tokens, arch).bind_linear(
+        weight, dtype, tokens, arch
+    )
+
+
 def experts(
     hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
 ) -> Tensor:
@@ -83,3 +132,14 @@ def experts(
         return _kernels(problem, ids.shape[0], arch).experts(hidden, ids, weights, block, arch)
 
     return emulation.experts(kernel, hidden, ids, weights, block, scheme)
+
+
+BACKEND = Backend(
+    "direct",
+    formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
+    kernels={
+        "linear": Kernel(offers, linear, bind_linear),
+        "experts": Kernel(offers, experts),
+        "fused_linear": Kernel(_fused_offers, stream.fused),
+    },
+)

@@ -7,14 +7,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4pass.kernels.chip import multiprocessors
-from fp4pass.kernels.operands import NVFP4, Experts, Groups, Projection
+from fp4pass.kernels.operands import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Experts,
+    Groups,
+    Projection,
+)
 from fp4pass.lowering import emulation, providers
+from fp4pass.lowering.backend import Backend, Kernel
 from fp4pass.lowering.layouts import marlin as layout
 from fp4pass.lowering.layouts.padding import padded
 from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_dtype
 from fp4pass.lowering.targets import GPUS, Arch, Target
 from fp4pass.lowering.toolchain import show
 
+_EXECUTED = ("sm90",)
 TYPE_IDS = {4: 562949953487106, 8: 2814749767172868}  # vLLM's ScalarType ids of E2M1 and E4M3
 _HAS_CUBINS = ("sm75", "sm80", "sm86", "sm87", "sm89")  # in vLLM's wheel; the rest is PTX
 
@@ -38,7 +50,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         )
     if refusal := tools.refuse_triton(arch):  # which sorts the tokens and adds the biases
         return refusal
-    return emulation.offers(Offer("16bit", evidence("marlin", arch), layout="marlin"), problem)
+    return emulation.offers(Offer("16bit", evidence(arch, _EXECUTED), layout="marlin"), problem)
 
 
 # (weight data, block scales, global scale, locks) -> product
@@ -143,3 +155,10 @@ def experts(
         return grouped.experts(_grouped, height, hidden, ids, weights, block)
 
     return emulation.experts(kernel, hidden, ids, weights, block, scheme)
+
+
+BACKEND = Backend(
+    "marlin",
+    formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
+    kernels={"linear": Kernel(offers, linear), "experts": Kernel(offers, experts)},
+)

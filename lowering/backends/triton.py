@@ -1,14 +1,34 @@
-"""Our Triton kernels, on the checkpoint's layout: weight-only, and on FP8 and FP4 tensor cores."""
+"""Our Triton kernels: weight-only, FP8 and FP4 GEMMs on the checkpoint's layout, and attention."""
 
 import torch
 from torch import Tensor
 
 from fp4pass.kernels.codec import FP8_SCHEMES
-from fp4pass.kernels.operands import Experts, Fp8Input, Projection
+from fp4pass.kernels.operands import (
+    FP8_BLOCK,
+    FP8_CHANNEL,
+    FP8_TENSOR,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Experts,
+    Fp8Input,
+    Projection,
+)
 from fp4pass.lowering import emulation
-from fp4pass.lowering.problem import Offer, Problem, Refusal, evidence, refuse_dtype
+from fp4pass.lowering.backend import Backend, Kernel
+from fp4pass.lowering.problem import (
+    Offer,
+    Problem,
+    Refusal,
+    Sizes,
+    evidence,
+    only_fp8_inputs,
+    refuse_dtype,
+)
 from fp4pass.lowering.targets import Arch, Target
 
+_EXECUTED = ("sm90",)
 # Where a product compiles to the tensor cores for its types: from Triton 3.6 on, and also from 3.8
 # on. Elsewhere it fails, or quietly multiplies in 16 bits.
 _FP8 = ("sm89 sm90 sm100 sm103 sm107 sm120", "sm110 sm121")
@@ -25,7 +45,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     if refusal := refuse_dtype(problem.dtype, arch) or target.toolchain.refuse_triton(arch):
         return refusal
     # No Triton that the tests run has a ptxas for sm107.
-    shown = evidence("triton", arch, compiled=arch.name != "sm107")
+    shown = evidence(arch, _EXECUTED, compiled=arch.name != "sm107")
     schemes = dict.fromkeys([problem.native_scheme(), "mxfp8"])
     native = [s for s in schemes if _has_tensor_cores(problem, s, target)]
     quantized = [Offer(s, shown, min_tokens=problem.tokens_for(17)) for s in native]
@@ -51,6 +71,10 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     return weight_only.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
 
 
+def _fp8_input_offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
+    return only_fp8_inputs(offers(problem, target))
+
+
 def fp8_linear(x: Fp8Input, weight: Projection, arch: Arch) -> Tensor:
     from fp4pass.kernels.triton import scaled
 
@@ -68,3 +92,36 @@ def experts(
     if not emulation.is_weight_only(scheme):
         return scaled.experts(hidden, ids, weights, block, scheme, arch)
     return emulation.experts(kernel, hidden, ids, weights, block, scheme)
+
+
+def _attention_offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
+    arch = target.arch
+    if refusal := refuse_dtype(problem.dtype, arch) or target.toolchain.refuse_triton(arch):
+        return refusal
+    if not arch.has("bf16"):
+        return f"Triton uses no tensor cores on {arch.name}"
+    if problem["group"] > 32:
+        return f"takes up to 32 query heads for each key head, not {problem['group']}"
+    if problem["width"] > 256:
+        return f"takes heads of up to 256 values, not {problem['width']}"
+    return [Offer("16bit", evidence(arch, _EXECUTED, compiled=True))]
+
+
+def attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float, arch: Arch
+) -> Tensor:
+    from fp4pass.kernels.triton.attention import attend
+
+    return attend(query, keys, values, mask, scale)
+
+
+BACKEND = Backend(
+    "triton",
+    formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
+    kernels={
+        "linear": Kernel(offers, linear),
+        "experts": Kernel(offers, experts),
+        "fp8_linear": Kernel(_fp8_input_offers, fp8_linear),
+        "attention": Kernel(_attention_offers, attention),
+    },
+)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import models
-from fp4pass import internals
+from fp4pass import torch_private
 from fp4pass.cli import generation
 from tests.support.checkpoints import tiny_model
 
@@ -42,6 +42,6 @@ def test_the_log_of_experts_keeps_a_step_fit_for_a_cuda_graph(tmp_path, graphs):
     """It is one graph, and whatever it writes to has a fixed address."""
     models.measure(random_model("mixtral", tmp_path, layers=1), models.RUNS["loop-fused"], 32)
     cold, _warm = graphs
-    written = [n for n in cold.graph.find_nodes(op="placeholder") if internals.is_mutated(n)]
+    written = [n for n in cold.graph.find_nodes(op="placeholder") if torch_private.is_mutated(n)]
     assert sum("log" in node.name or "hooks" in node.name for node in written) == 3
     assert all(node.meta["tensor_dict"].get("_dynamo_static_input_type") for node in written)

@@ -7,7 +7,7 @@ from fp4pass.bench import timing
 from fp4pass.bench.cases import Case
 from fp4pass.bench.peers import CONTENDERS
 from fp4pass.cli import bench
-from fp4pass.options import Preferences
+from fp4pass.preferences import Preferences
 
 CASES = [Case("mxfp4", 64, 32, device="cpu"), Case("nvfp4", 64, 32, 4, 2, device="cpu")]
 

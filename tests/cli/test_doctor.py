@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -15,12 +17,12 @@ def test_doctor_passes():
         "no GPU (cpu)" in result.output
         and f"torch {torch.__version__.split('+')[0]}" in result.output
     )
-    assert "18 of 18 kernels match" in result.output
+    assert "22 of 22 kernels match" in result.output
 
 
 def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch):
-    reference = BACKENDS["reference"]
-    linear, experts = reference.linear, reference.experts
+    kernels = BACKENDS["reference"].kernels
+    linear, experts = kernels["linear"].run, kernels["experts"].run
 
     def wrong(x, *args):
         return linear(x, *args) * (1 if x.dtype == torch.float32 else 1.02)
@@ -30,12 +32,12 @@ def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch
             raise RuntimeError("no kernel image")
         return experts(hidden, ids, weights, block, *args)
 
-    monkeypatch.setattr(reference, "linear", wrong)
-    monkeypatch.setattr(reference, "experts", failing)
+    monkeypatch.setitem(kernels, "linear", replace(kernels["linear"], run=wrong))
+    monkeypatch.setitem(kernels, "experts", replace(kernels["experts"], run=failing))
     result = CliRunner().invoke(app, ["doctor"])
     assert result.exit_code == 1
     assert (
         result.output.count("WRONG") == 6
         and "FAILED  RuntimeError: no kernel image" in result.output
     )
-    assert "11 of 18 kernels match" in result.output
+    assert "15 of 22 kernels match" in result.output

@@ -36,15 +36,16 @@ def test_golden():
     assert_expected_inline(
         lowered(masked).text,
         """\
-%0 = getitem(k, [slice(None, None, None), slice(None, None, None), None])
-%1 = getitem(v, [slice(None, None, None), slice(None, None, None), None])
+%0 = getitem(k, [:, :, None])
+%1 = getitem(v, [:, :, None])
 %2 = unflatten(x, 1, [-1, 3])
 %3 = squeeze(%2, 3)
 %4 = squeeze(%0, 2)
 %5 = squeeze(%1, 2)
-%6 = scaled_dot_product_attention(%3, %4, %5, mask)
+%6 = scaled_dot_product_attention(%3, %4, %5, mask, scale=0.7)
 %7 = flatten(%6, 1, 2)
-%8 = unsqueeze(%7, 2)""",
+%8 = unsqueeze(%7, 2)
+return %8""",
     )
 
 
@@ -120,7 +121,8 @@ def test_our_kernel_golden():
 %1 = unsqueeze(v, 2)
 %2 = squeeze(%0, 2)
 %3 = squeeze(%1, 2)
-%4 = attention(x, %2, %3, mask, 0.7, sm90)""",
+%4 = attention(x, %2, %3, mask, 0.7, sm90, triton)
+return %4""",
     )
     with pytest.raises(fp4pass.Error, match="lowered for sm90, but its tensors are on the CPU"):
         found.run(Q.bfloat16())

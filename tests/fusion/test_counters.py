@@ -5,7 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import fp4pass
-from fp4pass.recognise.nodes import op_name
+from fp4pass.graph.nodes import op_name
 from tests.support.checkpoints import tiny_model
 from tests.support.tracing import Module, both_tracers, lower
 
@@ -37,7 +37,8 @@ def test_golden(tracer):
 %0 = mul(x, a)
 %1 = mul(%0, b)
 %2 = mul(%1, c)
-%3 = _foreach_add_([a, b, c], 2)""",
+%3 = _foreach_add_([a, b, c], 2)
+return %2""",
     )
 
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import fp4pass
-from fp4pass import diagnosis
-from fp4pass.kernels import stream
-from fp4pass.lowering import fusion
+from fp4pass.graph.nodes import value
+from fp4pass.kernels.launchers import stream
+from fp4pass.lowering.backend import Kernel
+from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.targets import ARCHS
-from fp4pass.recognise.nodes import value
 from tests.support import emulator
 from tests.support.checkpoints import IDS, tiny_model
 from tests.support.helpers import DEVICES, relative_error
@@ -81,18 +81,13 @@ def test_the_cuda_kernel_in_a_compiled_model(device, monkeypatch):
         with emulator.emulating():
             return stream.fused(x, layer, ARCHS["sm90"])
 
-    monkeypatch.setattr(fusion, "KERNELS", dict.fromkeys(fusion.KERNELS, kernel))
+    for backend in (BACKENDS["direct"], BACKENDS["reference"]):
+        offers = backend.kernel("fused_linear", None).offers
+        monkeypatch.setitem(backend.kernels, "fused_linear", Kernel(offers, kernel))
     fused = torch.compile(model, backend="fp4pass", fullgraph=True, options={"fusions": "all"})(ids)
     exact = model.float()(ids)
     assert len(launched) == 4
     assert relative_error(fused, exact) < 1.5 * relative_error(unfused, exact)
-
-
-@emulator.needs_gcc
-def test_doctor_runs_the_cuda_kernel(monkeypatch):
-    monkeypatch.setitem(fusion.KERNELS, "direct", emulator.emulating()(stream.fused))
-    (linear, *_), _ = diagnosis._calls("nvfp4", "nvfp4", torch.bfloat16, torch.device("cpu"))
-    assert 0 < diagnosis._fused_error(linear, "direct") < diagnosis._LINEAR_BOUND
 
 
 @both_tracers

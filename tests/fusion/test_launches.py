@@ -48,11 +48,12 @@ def test_shared_input():
     assert_expected_inline(
         text,
         """\
-%0 = fused_linear(x, [a, d, b], [a_scale, d_scale, b_scale], [a_scale_2, d_scale_2, b_scale_2], [None, None, b_bias], nvfp4, None, 0.0, 0.0, , None, cpu, reference)
+%0 = fused_linear(x, [a, d, b], [a_scale, d_scale, b_scale], [a_scale_2, d_scale_2, b_scale_2], [None, None, b_bias], nvfp4, None, 0.0, 0.0, '', None, cpu, reference)
 %1 = getitem(%0, 0)
 %2 = getitem(%0, 1)
 %3 = getitem(%0, 2)
-%4 = cos(%1)""",
+%4 = cos(%1)
+return %4, %2, %3""",
     )
 
 
@@ -64,7 +65,8 @@ def test_activation():
 %0 = fused_linear(x, [b, a], [b_scale, a_scale], [b_scale_2, a_scale_2], [b_bias, None], nvfp4, None, 0.0, 0.0, silu, None, cpu, reference)
 %1 = getitem(%0, 0)
 %2 = fused_linear(%1, [d], [d_scale], [d_scale_2], [None], nvfp4, None, 0.0, 0.0, gelu, None, cpu, reference)
-%3 = getitem(%2, 0)""",
+%3 = getitem(%2, 0)
+return %3""",
     )
 
 
@@ -73,10 +75,11 @@ def test_residual():
     assert_expected_inline(
         text,
         """\
-%0 = fused_linear(x, [a], [a_scale], [a_scale_2], [None], nvfp4, None, 0.0, 0.0, , x, cpu, reference)
+%0 = fused_linear(x, [a], [a_scale], [a_scale_2], [None], nvfp4, None, 0.0, 0.0, '', x, cpu, reference)
 %1 = getitem(%0, 0)
-%2 = fused_linear(%1, [b], [b_scale], [b_scale_2], [b_bias], nvfp4, None, 0.0, 0.0, , w, cpu, reference)
-%3 = getitem(%2, 0)""",
+%2 = fused_linear(%1, [b], [b_scale], [b_scale_2], [b_bias], nvfp4, None, 0.0, 0.0, '', w, cpu, reference)
+%3 = getitem(%2, 0)
+return %3""",
     )
 
 
@@ -85,8 +88,9 @@ def test_norm():
     assert_expected_inline(
         text,
         """\
-%0 = fused_linear(x, [a], [a_scale], [a_scale_2], [None], nvfp4, w, 0.3, 0.0, , None, cpu, reference)
-%1 = getitem(%0, 0)""",
+%0 = fused_linear(x, [a], [a_scale], [a_scale_2], [None], nvfp4, w, 0.3, 0.0, '', None, cpu, reference)
+%1 = getitem(%0, 0)
+return %1""",
     )
 
 
@@ -251,7 +255,7 @@ def test_formats_do_not_mix():
     ("tokens", "options", "reason"),
     [
         (17, {}, "takes 1 to 16 tokens, not 17"),
-        (2, {"allowed_backends": ["triton"]}, "triton has no fused kernel"),
+        (2, {"allowed_backends": ["triton"]}, "triton has no fused_linear kernel"),
         (2, {"batch_invariant": True}, "batch_invariant"),
     ],
 )

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 import fp4pass
-from fp4pass import ops
-from fp4pass.kernels import codec, reference
+from fp4pass.kernels import codec
 from fp4pass.kernels.operands import Fp8Input
-from fp4pass.lowering import folding, providers
+from fp4pass.lowering import providers
+from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.targets import arch_of
+from fp4pass.ops import fp8_linear
 from tests.support.helpers import random_weight, relative_error
 from tests.support.tracing import Module, both_tracers, check, lower
 
@@ -74,9 +75,10 @@ def test_golden_token_scales():
 %5 = div(%3, %4)
 %6 = div(%0, %5)
 %7 = clamp(%6, -448.0, 448.0)
-%8 = _to_copy(%7)
+%8 = _to_copy(%7, dtype=float8_e4m3fn)
 %9 = fp8_linear(%8, %5, a_weight, a_weight_scale, None, None, fp8_channel, fp8_token, bfloat16, sm90, cublas)
-%10 = fp8_linear(%8, %5, b_weight, b_weight_scale, None, b_bias, fp8_channel, fp8_token, bfloat16, sm90, cublas)""",
+%10 = fp8_linear(%8, %5, b_weight, b_weight_scale, None, b_bias, fp8_channel, fp8_token, bfloat16, sm90, cublas)
+return %9, %10""",
     )
     assert "\nFused\na, b  quantization (" in str(found.reports[0])
 
@@ -89,13 +91,14 @@ def test_golden_static_scales():
 %0 = to(x, float32)
 %1 = div(%0, a_input_scale)
 %2 = clamp(%1, -448.0, 448.0)
-%3 = _to_copy(%2)
+%3 = _to_copy(%2, dtype=float8_e4m3fn)
 %4 = fp8_linear(%3, a_input_scale, a_weight, a_weight_scale, None, None, fp8_tensor, fp8_tensor, bfloat16, sm90, cublas)
 %5 = to(x, float32)
 %6 = div(%5, b_input_scale)
 %7 = clamp(%6, -448.0, 448.0)
-%8 = _to_copy(%7)
-%9 = fp8_linear(%8, b_input_scale, b_weight, b_weight_scale, None, b_bias, fp8_tensor, fp8_tensor, bfloat16, sm90, cublas)""",
+%8 = _to_copy(%7, dtype=float8_e4m3fn)
+%9 = fp8_linear(%8, b_input_scale, b_weight, b_weight_scale, None, b_bias, fp8_tensor, fp8_tensor, bfloat16, sm90, cublas)
+return %4, %9""",
     )
 
 
@@ -113,24 +116,23 @@ def test_golden_group_scales():
 %5 = new_full(%4, [], 448.0)
 %6 = div(%4, %5)
 %7 = view(%6, int32)
-%8 = alias(%7)
-%9 = add(%8, 8388607)
-%10 = __rshift__(%9, 23)
-%11 = clamp(%10, 0, 254)
-%12 = _to_copy(%11)
-%13 = _to_copy(%12)
-%14 = __lshift__(%13, 23)
-%15 = view(%14, float32)
-%16 = alias(%15)
-%17 = div(%1, %16)
-%18 = clamp(%17, -448.0, 448.0)
-%19 = _to_copy(%18)
-%20 = squeeze(%16, -1)
-%21 = permute(%20, [2, 0, 1])
-%22 = contiguous(%21)
-%23 = permute(%22, [1, 2, 0])
-%24 = fp8_linear(%19, %23, a_weight, a_weight_scale, None, None, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
-%25 = fp8_linear(%19, %23, b_weight, b_weight_scale, None, b_bias, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)""",
+%8 = add(%7, 8388607)
+%9 = __rshift__(%8, 23)
+%10 = clamp(%9, 0, 254)
+%11 = _to_copy(%10, dtype=uint8)
+%12 = _to_copy(%11, dtype=int32)
+%13 = __lshift__(%12, 23)
+%14 = view(%13, float32)
+%15 = div(%1, %14)
+%16 = clamp(%15, -448.0, 448.0)
+%17 = _to_copy(%16, dtype=float8_e4m3fn)
+%18 = squeeze(%14, -1)
+%19 = permute(%18, [2, 0, 1])
+%20 = contiguous(%19)
+%21 = permute(%20, [1, 2, 0])
+%22 = fp8_linear(%17, %21, a_weight, a_weight_scale, None, None, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
+%23 = fp8_linear(%17, %21, b_weight, b_weight_scale, None, b_bias, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
+return %22, %23""",
     )
 
 
@@ -234,7 +236,7 @@ def test_near_misses(model, options, reason):
 def test_it_follows_the_choice(tokens, options, backend):
     x, options = torch.randn(tokens, K).to(BF16), {**SM90, "activations": "auto", **options}
     (graph,) = exported(pair("fp8_token", lambda m, x: m.a(x)), x, **options).graphs
-    calls = graph.graph.find_nodes(op="call_function", target=ops.FP8_LINEAR)
+    calls = graph.graph.find_nodes(op="call_function", target=fp8_linear.OP.emitted)
     assert [call.args[-1] for call in calls] == ([backend] if backend else [])
 
 
@@ -277,7 +279,7 @@ def test_the_op_checks_its_scales():
         None,
     )
     with pytest.raises(fp4pass.Error, match=r"with float32 scales \[2, 3, 2\]"):
-        ops.FP8_LINEAR(*operands, "fp8_block", "fp8_group", BF16, "cpu", "reference")
+        fp8_linear.OP.emitted(*operands, "fp8_block", "fp8_group", BF16, "cpu", "reference")
 
 
 def strided_input(scheme, tokens, order, device="cpu"):
@@ -451,5 +453,6 @@ def test_each_backend_takes_any_strides(backend, format, scheme, dtype):
     weight, arch = model.b.projection(), arch_of(torch.device("cuda"))
     for tokens, order in ((1, "rows"), (30, "columns"), (32, "rows"), (32, "columns")):
         x = strided_input(scheme, tokens, order, "cuda")._replace(dtype=dtype)
-        expected = reference.fp8_linear(x._replace(dtype=torch.float32), weight)
-        assert relative_error(folding.run(backend, x, weight, arch), expected) < BOUND
+        expected = fp8_linear.definition(x._replace(dtype=torch.float32), weight)
+        actual = BACKENDS[backend].kernels["fp8_linear"].run(x, weight, arch)
+        assert relative_error(actual, expected) < BOUND

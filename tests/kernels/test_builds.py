@@ -8,9 +8,9 @@ import pytest
 import torch
 import triton
 
-from fp4pass.calls import ExpertsCall
-from fp4pass.kernels import driver, hopper, nvrtc, stream, widen
+from fp4pass.kernels.launchers import hopper, stream, widen
 from fp4pass.kernels.operands import Fused, Norm
+from fp4pass.kernels.runtime import driver, nvrtc
 from fp4pass.kernels.triton import attention, scaled, weight_only
 from fp4pass.lowering import plan
 from fp4pass.lowering.backends import triton as triton_backend
@@ -19,6 +19,7 @@ from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import ARCHS, GPUS, Target, arch_named
 from fp4pass.lowering.toolchain import installed_toolchain
+from fp4pass.ops.experts import ExpertsCall
 from tests.support.helpers import (
     TEST_ALL,
     experts_block,

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from fp4pass import Error
-from fp4pass.kernels import nvrtc, stream_builds
-from fp4pass.kernels.arguments import Shape
+from fp4pass.kernels.launchers import stream_builds
+from fp4pass.kernels.launchers.arguments import Shape
 from fp4pass.kernels.operands import NVFP4
+from fp4pass.kernels.runtime import nvrtc
 from fp4pass.lowering.targets import ARCHS
 
 pytestmark = pytest.mark.skipif(nvrtc.version() is None, reason="this torch brings no NVRTC")

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp4pass.kernels import reference, stream
+from fp4pass.kernels import reference
+from fp4pass.kernels.launchers import stream
 from fp4pass.kernels.operands import Fused, Norm
 from fp4pass.kernels.tiling import tile_scales
 from fp4pass.lowering.formats import FORMATS
+from fp4pass.ops import fused_linear
 from tests.support import emulator
 from tests.support.helpers import projection, random_weight, relative_error
 from tests.support.under_test import Emulated, Kernel, halves, to_device
@@ -44,7 +46,9 @@ def run(kernel, x, layer):
 def check(kernel, x, layer):
     """Both sides are rounded, and nearly always to the same value."""
     x = x.to(kernel.dtype)
-    for actual, expected in zip(run(kernel, x, layer), reference.fused(x, layer), strict=True):
+    for actual, expected in zip(
+        run(kernel, x, layer), fused_linear.definition(x, layer), strict=True
+    ):
         assert relative_error(actual, expected) < kernel.rounding / 2
 
 
@@ -57,7 +61,9 @@ def test_the_definition():
     up, gate = weights("nvfp4", 64, 24, 24)
     h = F.rms_norm(x, [64], 1 + scale, 0.5)
     expected = F.silu(reference.linear(h, gate)) * reference.linear(h, up) + residual
-    (actual,) = reference.fused(x, Fused([up, gate], Norm(scale, 0.5, 1.0), "silu", residual))
+    (actual,) = fused_linear.definition(
+        x, Fused([up, gate], Norm(scale, 0.5, 1.0), "silu", residual)
+    )
     assert relative_error(actual, expected) < 1e-6
 
 

@@ -5,13 +5,14 @@ import random
 import pytest
 import torch
 
-from fp4pass.calls import ExpertsCall, LinearCall
 from fp4pass.kernels.operands import Experts
 from fp4pass.kernels.reference import ACTIVATIONS
 from fp4pass.lowering import plan, providers
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
 from fp4pass.lowering.targets import ARCHS, Target, arch_of
+from fp4pass.ops.experts import ExpertsCall
+from fp4pass.ops.linear import LinearCall
 from tests.support import emulator
 from tests.support.helpers import TEST_ALL, projection, random_routing, random_weight
 from tests.support.under_test import Emulated

@@ -9,6 +9,7 @@ import fp4pass
 from fp4pass.kernels import codec, reference
 from fp4pass.kernels.operands import Fp8Input, Fused, Norm
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
+from fp4pass.ops import fp8_linear, fused_linear
 from tests.support.helpers import projection, random_weight
 
 pytestmark = pytest.mark.quick
@@ -22,8 +23,10 @@ def quantized(x):
 OPS = {
     "linear": reference.linear,
     "rounded": lambda x, weight: reference.linear(x, weight, "fp8_tensor"),
-    "fp8_linear": lambda x, weight: reference.fp8_linear(quantized(x), weight),
-    "normed": lambda x, weight: reference.fused(x, Fused([weight], Norm(torch.ones(K), 1e-6)))[0],
+    "fp8_linear": lambda x, weight: fp8_linear.definition(quantized(x), weight),
+    "normed": lambda x, weight: fused_linear.definition(
+        x, Fused([weight], Norm(torch.ones(K), 1e-6))
+    )[0],
 }
 
 

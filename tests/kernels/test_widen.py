@@ -5,8 +5,8 @@ import torch
 
 from fp4pass import QuantWeight
 from fp4pass.kernels import codec
+from fp4pass.kernels.launchers.widen import widen
 from fp4pass.kernels.tiling import tile_scales
-from fp4pass.kernels.widen import widen
 from fp4pass.lowering.targets import ARCHS, arch_of
 from tests.support import emulator
 from tests.support.helpers import projection, random_weight, relative_error

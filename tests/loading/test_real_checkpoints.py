@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import fp4pass
-from fp4pass import internals
+from fp4pass import torch_private
 from fp4pass.loading.model import plan
 from fp4pass.options import Options
 from tests.support.checkpoints import decoded_logits, logits, resident_bytes
@@ -33,7 +33,9 @@ THROUGH_INDUCTOR = {
 def quick_to_compile(name, device, request, monkeypatch):
     chosen = name in THROUGH_INDUCTOR[request.function.__name__] or TEST_ALL
     if device == "cpu" and not chosen:
-        monkeypatch.setattr(internals, "compile_with_inductor", lambda graph, *rest: graph.forward)
+        monkeypatch.setattr(
+            torch_private, "compile_with_inductor", lambda graph, *rest: graph.forward
+        )
 
 
 def expected(name):

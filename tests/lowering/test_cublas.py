@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 
-from fp4pass.kernels.driver import Kernel
+from fp4pass.kernels.runtime.driver import Kernel
 from fp4pass.lowering import layouts
 from fp4pass.lowering.backends import cublas
 from fp4pass.lowering.targets import ARCHS

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 
 import fp4pass
-from fp4pass import internals
+from fp4pass import torch_private
 from fp4pass.loading import planning
 from fp4pass.loading.model import plan_ranks
 from fp4pass.options import Options
@@ -87,7 +87,7 @@ def eager(mesh, folder, ids=None, activations="auto"):
 
 
 def compiled(mesh, folder, through_inductor):
-    model, graphs, real = load(mesh, folder), [], internals.compile_with_inductor
+    model, graphs, real = load(mesh, folder), [], torch_private.compile_with_inductor
     before = logits(model).tolist()
 
     def record(graph, *rest):
@@ -95,7 +95,7 @@ def compiled(mesh, folder, through_inductor):
         return real(graph, *rest) if through_inductor else graph.forward
 
     model.compile(backend="fp4pass", fullgraph=True)
-    with mock.patch.object(internals, "compile_with_inductor", record):
+    with mock.patch.object(torch_private, "compile_with_inductor", record):
         return before, logits(model).tolist(), graphs, planning.packed_bytes(model)
 
 
@@ -199,7 +199,9 @@ def test_a_rank_whose_experts_all_lack_an_input_scale(two, tmp_path):
 
 
 def decoded(mesh, folder):
-    with mock.patch.object(internals, "compile_with_inductor", lambda graph, *rest: graph.forward):
+    with mock.patch.object(
+        torch_private, "compile_with_inductor", lambda graph, *rest: graph.forward
+    ):
         return decoded_logits(load(mesh, folder), IDS, prompt_length=8).tolist()
 
 

@@ -5,7 +5,7 @@ import torch
 from torch._inductor import compile_fx as inductor
 from torch._inductor.utils import run_and_get_code
 
-from fp4pass import internals
+from fp4pass import torch_private
 from fp4pass.backend import backend
 from fp4pass.recognise import assert_in_graph
 from tests.recognise import test_expert_blocks as blocks
@@ -132,7 +132,7 @@ def test_e4m3_is_left_to_inductor_where_it_exists():
 def test_the_assertion_that_guards_tables_on_a_gpu():
     def guarded(module, inputs):
         assert_in_graph(module, {0: inputs[0].clone(), 1: inputs[1].clone()})
-        return internals.compile_with_inductor(module, inputs, {})
+        return torch_private.compile_with_inductor(module, inputs, {})
 
     run = torch.compile(lambda a, b: a.sum() * b.sum(), backend=guarded)
     first, second = torch.arange(16.0), torch.arange(16).view(2, 8)

@@ -1,5 +1,7 @@
 """Blocks of experts on weights that plain torch code dequantizes."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
 
 import fp4pass
+from fp4pass.graph.nodes import CASTS, RESHAPES
 from tests.support import spellings as s
 from tests.support.helpers import random_routing, random_weight, relative_error
-from tests.support.tracing import Module, both_tracers, check, lower, show
+from tests.support.tracing import Module, both_tracers, check, lower
 
 E, H, WIDTH, TOP_K = 4, 64, 32, 2
 FORWARDS = {"grouped": moe.grouped_mm_experts_forward, "batched": moe.batched_mm_experts_forward}
@@ -74,10 +77,25 @@ def activation_of(found):
     return op.args[-4]
 
 
+def without_reshapes(text):
+    """Nor casts. Releases of transformers differ in those."""
+    names, lines = {}, []
+    for line in text.splitlines():
+        name, _, call = line.rpartition(" = ")
+        call = re.sub(r"%\d+", lambda used: names[used[0]], call)
+        op, _, args = call.partition("(")
+        if op in RESHAPES | CASTS:
+            names[name] = re.match(r"[%\w]+", args)[0]
+        else:
+            names[name] = f"%{len(lines)}"
+            lines.append(f"{names[name]} = {call}" if name else call)
+    return "\n".join(lines)
+
+
 @both_tracers
 def test_golden_graph(tracer):
     found = check(transformers_block("grouped"), *inputs(), tracer=tracer)
-    text = show(found.graphs[0], reshapes=False)  # releases of transformers differ in those
+    text = without_reshapes(found.text)
     assert_expected_inline(
         text,
         """\
@@ -85,7 +103,8 @@ def test_golden_graph(tracer):
 %1 = slice(up, 1, 0, 32, 1)
 %2 = slice(up_scale, 1, 32, 64, 1)
 %3 = slice(up, 1, 32, 64, 1)
-%4 = lowered_experts(x, args_1, args_2, %1, %0, up_factor, None, None, %3, %2, up_factor, None, None, down, down_scale, down_factor, None, None, silu, nvfp4, cpu, 1:reference/16bit)""",
+%4 = lowered_experts(x, args_1, args_2, %1, %0, up_factor, None, None, %3, %2, up_factor, None, None, down, down_scale, down_factor, None, None, silu, nvfp4, cpu, 1:reference/16bit)
+return %4""",
     )
 
 
@@ -193,7 +212,8 @@ def test_golden_graph_of_a_gather_with_einsum(tracer):
         found.text,
         """\
 %0 = remainder(args_1, 4)
-%1 = lowered_experts(x, %0, args_2, gate, gate_scale, gate_factor, None, None, up, up_scale, up_factor, None, None, down, down_scale, down_factor, None, None, silu, mxfp4, cpu, 1:reference/16bit)""",
+%1 = lowered_experts(x, %0, args_2, gate, gate_scale, gate_factor, None, None, up, up_scale, up_factor, None, None, down, down_scale, down_factor, None, None, silu, mxfp4, cpu, 1:reference/16bit)
+return %1""",
     )
 
 

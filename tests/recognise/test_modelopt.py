@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 
 import fp4pass
 from tests.support.helpers import relative_error
-from tests.support.tracing import show
+from tests.support.tracing import golden
 
 mtq = pytest.importorskip("modelopt.torch.quantization", reason="needs the test-sources extra")
 
@@ -27,10 +27,12 @@ def exported(config, x=X):
 
 def test_fp8():
     model, program = exported(mtq.FP8_DEFAULT_CFG)
-    rewritten, _ = fp4pass.rewrite(program, activations="checkpoint")
+    rewritten, report = fp4pass.rewrite(program, activations="checkpoint")
     assert_expected_inline(
-        show(rewritten.graph_module),
-        """%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, None, 0_weight_input_scale, 0_bias, fp8_tensor, cpu, 1:reference/as_fp8_tensor)""",
+        golden(report),
+        """\
+%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, None, 0_weight_input_scale, 0_bias, fp8_tensor, cpu, 1:reference/as_fp8_tensor)
+return %0""",
     )
     assert relative_error(rewritten.module()(X), model(X)) < 1e-5
     assert relative_error(program.module()(X), model(X)) < 1e-5
@@ -42,10 +44,12 @@ def test_fp8():
 def test_nvfp4():
     """The op itself runs only on a GPU, so the oracle is ModelOpt's code for writing checkpoints."""
     model, program = exported(mtq.NVFP4_DEFAULT_CFG)
-    rewritten, _ = fp4pass.rewrite(program, activations="checkpoint")
+    rewritten, report = fp4pass.rewrite(program, activations="checkpoint")
     assert_expected_inline(
-        show(rewritten.graph_module),
-        """%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, 0_weight_scale_2, 0_weight_input_scale, 0_bias, nvfp4, cpu, 1:reference/as_nvfp4)""",
+        golden(report),
+        """\
+%0 = lowered_linear(x, 0_weight_packed, 0_weight_scale, 0_weight_scale_2, 0_weight_input_scale, 0_bias, nvfp4, cpu, 1:reference/as_nvfp4)
+return %0""",
     )
 
     def rounded(tensor):

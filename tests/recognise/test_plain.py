@@ -25,7 +25,9 @@ def test_golden_graph(tracer):
     found = check(plain_linear(decode=s.arithmetic, unpack=s.strided), X.bfloat16(), tracer=tracer)
     assert_expected_inline(
         found.text,
-        """%0 = lowered_linear(x, data, scale, factor, None, None, nvfp4, cpu, 1:reference/16bit)""",
+        """\
+%0 = lowered_linear(x, data, scale, factor, None, None, nvfp4, cpu, 1:reference/16bit)
+return %0""",
     )
 
 
@@ -37,7 +39,8 @@ def test_golden_graph_with_a_divisor_and_a_bias_after_the_matmul():
         check(model, X).text,
         """\
 %0 = reciprocal(inverse)
-%1 = lowered_linear(x, data, scale, %0, None, bias, nvfp4, cpu, 1:reference/16bit)""",
+%1 = lowered_linear(x, data, scale, %0, None, bias, nvfp4, cpu, 1:reference/16bit)
+return %1""",
     )
 
 

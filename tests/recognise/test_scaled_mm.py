@@ -75,7 +75,8 @@ def test_golden_graph(tracer):
         """\
 %0 = reshape(x, -1, 512)
 %1 = lowered_linear(%0, data, scale, None, input_scale, bias, fp8_tensor, cpu, 1:reference/as_fp8_tensor)
-%2 = view(%1, 2, 4, 128)""",
+%2 = view(%1, 2, 4, 128)
+return %2""",
     )
 
 

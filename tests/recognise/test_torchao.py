@@ -51,7 +51,8 @@ def test_nvfp4_golden_graph(tracer):
         found.text,
         """\
 %0 = reshape(0_weight.scale, 2, 2, 32, 4, 4)
-%1 = lowered_linear(x, 0_weight.qdata, %0, 0_weight.per_tensor_scale, None, 0_bias, nvfp4, cpu, 1:reference/16bit)""",
+%1 = lowered_linear(x, 0_weight.qdata, %0, 0_weight.per_tensor_scale, None, 0_bias, nvfp4, cpu, 1:reference/16bit)
+return %1""",
     )
 
 
@@ -62,7 +63,8 @@ def test_float8_golden_graph(tracer):
         found.text,
         """\
 %0 = reshape(0_weight.scale, 144)
-%1 = lowered_linear(x, 0_weight.qdata, %0, None, None, 0_bias, fp8_channel, cpu, 1:reference/16bit)""",
+%1 = lowered_linear(x, 0_weight.qdata, %0, None, None, 0_bias, fp8_channel, cpu, 1:reference/16bit)
+return %1""",
     )
 
 
@@ -76,7 +78,8 @@ def test_mx_golden_graph(tracer):
         """\
 %0 = view(weight.scale, uint8)
 %1 = reshape(%0, 2, 1, 32, 4, 4)
-%2 = lowered_linear(x, weight.qdata, %1, None, None, None, mxfp4, cpu, 1:reference/as_mxfp4_ceil)""",
+%2 = lowered_linear(x, weight.qdata, %1, None, None, None, mxfp4, cpu, 1:reference/as_mxfp4_ceil)
+return %2""",
     )
 
 

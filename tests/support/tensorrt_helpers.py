@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fp4pass.lowering.targets import arch_named
-from fp4pass.options import Preferences
+from fp4pass.preferences import Preferences
 from fp4pass.tensorrt import compat, compiler, engine, export, program
 from fp4pass.tensorrt.definition import Definition
 from tests.support import tensorrt_evaluator as evaluator

@@ -1,15 +1,15 @@
 """Running the pass under torch.compile and torch.export, without the cost of Inductor."""
 
+import re
 from dataclasses import dataclass
 from unittest import mock
 
 import pytest
 import torch
-from torch import fx
 
 import fp4pass
-from fp4pass import backend, internals
-from fp4pass.recognise.nodes import is_cast, is_reshape, op_name
+from fp4pass import backend, torch_private
+from fp4pass.graph.nodes import op_name
 from tests.support.helpers import relative_error
 
 both_tracers = pytest.mark.parametrize("tracer", ["compile", "export"])
@@ -38,7 +38,7 @@ class Lowered:
 
     @property
     def text(self):
-        return "\n".join(map(show, self.graphs))
+        return "\n".join(map(golden, self.reports))
 
 
 def lower(model, *args, tracer="compile", dynamic=None, **options):
@@ -53,14 +53,14 @@ def lower(model, *args, tracer="compile", dynamic=None, **options):
         found.graphs.append(module)
         return module.forward
 
-    def record(*args, lower=backend.lower):
+    def record(*args, lower=backend.run_pass):
         found.reports.append(lower(*args))
         return found.reports[-1]
 
     def run(*args):
         with (
-            mock.patch.object(internals, "compile_with_inductor", keep),
-            mock.patch.object(backend, "lower", record),
+            mock.patch.object(torch_private, "compile_with_inductor", keep),
+            mock.patch.object(backend, "run_pass", record),
         ):
             return compiled(*args)
 
@@ -78,42 +78,17 @@ def check(model, *args, expected=None, **options):
         expected = model(*args) if expected is None else expected
         found = lower(model, *args, **options)
         actual = found.run(*args)
-    for ours, theirs in zip(internals.leaves(actual), internals.leaves(expected), strict=True):
+    for ours, theirs in zip(
+        torch_private.leaves(actual), torch_private.leaves(expected), strict=True
+    ):
         assert ours.dtype == theirs.dtype
         assert relative_error(ours, theirs) < TOLERANCE[theirs.dtype]
     return found
 
 
-def show(module, reshapes=True):
-    """A line for each call. Inputs have their own names whichever tracer named them."""
-    names, lines = {}, []
-
-    def text(arg):
-        if isinstance(arg, list | tuple):
-            return f"[{', '.join(map(text, arg))}]"
-        return names[arg] if isinstance(arg, fx.Node) else str(arg).removeprefix("torch.")
-
-    for node in module.graph.nodes:
-        name = op_name(node).rpartition("::")[2]
-        if name == "detach":  # torch 2.11's name for the alias that follows a traced bit cast
-            name = "alias"
-        if node.op == "placeholder":
-            name = node.name.lower().removesuffix("_").replace("weight__", "weight.")
-            name = name[2:] if name[:2] in ("l_", "b_", "p_") else name
-            for part in ("self_", "modules_", "buffers_", "parameters_", "fn_"):
-                name = name.replace(part, "")
-            names[node] = {"args_0": "x", "input": "x", "input_1": "x"}.get(name, name)
-        elif name in ("getattr", "access_subclass_inner_tensor"):
-            names[node] = f"{text(node.args[0])}.{node.args[1]}"
-        elif not reshapes and (is_reshape(node) or is_cast(node)):
-            names[node] = text(node.args[0])
-        elif node.op.startswith("call") and name != "_assert_tensor_metadata":
-            names[node] = f"%{len(lines)}"
-            args = text(node.args)[1:-1]
-            if name in ("view", "reshape"):  # Python also takes the sizes one by one
-                args = args.replace("[", "").replace("]", "")
-            lines.append(f"{names[node]} = {name}({args})")
-    return "\n".join(lines)
+def golden(report):
+    """`report.graph`, with the first input called x however the model and the tracer name it."""
+    return re.sub(r"\b(args_0|input|input_1)\b", "x", report.graph)
 
 
 class Module(torch.nn.Module):

@@ -8,12 +8,14 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from fp4pass.calls import ExpertsCall, LinearCall
-from fp4pass.kernels import hopper, reference, stream
+from fp4pass.kernels import reference
+from fp4pass.kernels.launchers import hopper, stream
 from fp4pass.kernels.triton import weight_only
 from fp4pass.lowering import plan, providers
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.targets import ARCHS, Target, arch_of
+from fp4pass.ops.experts import ExpertsCall
+from fp4pass.ops.linear import LinearCall
 from tests.support import emulator
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"

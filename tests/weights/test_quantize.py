@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp4pass
-from fp4pass import quantization
 from fp4pass.kernels import codec
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.modules import PackedWeight
+from fp4pass.weights import quantization
 from tests.support.checkpoints import logits, packed_layers, resident_bytes, tiny_model
 from tests.support.helpers import DEVICES, relative_error
 

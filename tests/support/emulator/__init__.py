@@ -17,7 +17,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fp4pass.kernels import driver, nvrtc
+from fp4pass.kernels.runtime import driver, nvrtc
 
 HERE = Path(__file__).parent
 needs_gcc = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
@@ -104,6 +104,6 @@ def emulating(multiprocessors=4):
     with (
         mock.patch.object(torch.Tensor, "data_ptr", remember),
         mock.patch.object(driver.Kernel, "launch", launch),
-        mock.patch("fp4pass.kernels.stream.multiprocessors", lambda _: multiprocessors),
+        mock.patch("fp4pass.kernels.launchers.stream.multiprocessors", lambda _: multiprocessors),
     ):
         yield launched

@@ -1,0 +1,74 @@
+"""What a fusion's matcher is given, and what it gives back."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import fx
+from torch.fx import Node
+
+from fp4pass import torch_private
+from fp4pass.graph import nodes
+from fp4pass.graph.flow import Flow
+from fp4pass.graph.rewrite import Rewrite
+from fp4pass.lowering.choice import Choice
+from fp4pass.lowering.problem import Evidence, Problem, Refusal
+from fp4pass.lowering.targets import Target
+from fp4pass.report import Fusion
+
+GRADIENTS: Refusal = "gradients are enabled; use torch.no_grad()"
+DYNAMIC_TOKENS: Refusal = "the number of tokens is dynamic"
+BATCH_INVARIANT: Refusal = "batch_invariant needs the same kernel at every number of tokens"
+
+
+class Lowered(NamedTuple):
+    """A layer whose kernels have been chosen."""
+
+    node: Node
+    problem: Problem
+    choice: Choice
+    target: Target
+    allowed_backends: tuple[str, ...] | None
+
+    @property
+    def x(self) -> Node:
+        return self.node.all_input_nodes[0]
+
+    @property
+    def tokens(self) -> int:
+        return nodes.numel(self.x) // self.problem.k
+
+    @property
+    def backend(self) -> str:
+        return self.choice.at(self.tokens).backend
+
+    @property
+    def kind(self) -> Hashable:
+        """The same for linears that one kernel can take together, on one stream."""
+        marks = repr(self.node.meta.get("custom"))
+        return self.x, self.problem.format, self.problem.layout, self.backend, marks
+
+
+@dataclass(frozen=True)
+class Context:
+    graph: fx.Graph
+    flow: Flow
+    linears: Sequence[Lowered]  # that no earlier matcher has replaced
+    fusions: Collection[str]  # that are switched on
+    target: Callable[[torch.device], Target]
+    allowed_backends: Sequence[str] | None  # for an op that is no layer's own
+
+
+class Match(NamedTuple):
+    rewrites: Sequence[Rewrite]
+    report: Sequence[Fusion]
+
+
+def entry(where: Sequence[Node], fusions: Sequence[str], evidence: Evidence | None) -> Fusion:
+    """A line of the report."""
+    return Fusion(tuple(map(torch_private.module_path, where)), tuple(fusions), evidence)
+
+
+def unfused_linears(reason: Refusal) -> Refusal:
+    return f"some linears are not fused: {reason}"

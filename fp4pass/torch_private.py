@@ -1,0 +1,285 @@
+"""Every use of torch's private API. tests/test_torch_private.py fails when torch changes one.
+
+The compiler's modules take seconds to import, so each is imported by the function that needs it.
+"""
+
+import contextlib
+import functools
+import importlib
+import operator
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, fx, nn
+from torch._guards import tracing
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+
+Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides, dtype
+ADD_TO_EACH = torch.ops.aten._foreach_add_.Scalar
+ASSERT_OP = torch.ops.aten._assert_async.msg
+
+
+def _key_bits(*names: str) -> int:
+    keys = (torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)) for name in names)  # type: ignore[arg-type]
+    return functools.reduce(operator.or_, (key.raw_repr() for key in keys))
+
+
+_ORDINARY_KEYS = _key_bits(
+    *("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"),
+    *("ADInplaceOrView", "BackendSelect"),
+)
+
+
+def can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether the dispatcher would do nothing with an op on these tensors but call its kernel.
+
+    It has more to do for autograd, a tensor subclass, a mode, a transform, a tracer or a profiler.
+    """
+    if torch.overrides.has_torch_function(tensors):
+        return False
+    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
+    with_gradients = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None:
+            keys |= torch._C._dispatch_keys(tensor).raw_repr()
+            if with_gradients and tensor.requires_grad:
+                return False
+    return not (keys & ~_ORDINARY_KEYS or torch.autograd.profiler._is_profiler_enabled)
+
+
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    """The settings that each of `torch.compile`'s modes stands for."""
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
+
+
+def inductor_keys() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any]
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    compiled = compile_fx(module, inputs, config_patches=dict(settings))
+    assert callable(compiled)
+    return compiled
+
+
+def leaving_e4m3_to_aten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings under which Inductor generates no code that reads or writes an E4M3 tensor."""
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    key = "post_grad_custom_post_pass"
+    given = settings.get(key, getattr(config, key)) or []
+    earlier = list(given) if isinstance(given, list | tuple) else [given]
+
+    class LeaveE4M3(CustomGraphPass):
+        def __call__(self, graph: fx.Graph) -> None:
+            for other in earlier:
+                other(graph)
+            for node in graph.nodes:
+                values = leaves([n.meta.get("val") for n in (node, *node.all_input_nodes)])
+                e4m3 = any(getattr(v, "dtype", None) == torch.float8_e4m3fn for v in values)
+                if e4m3 and isinstance(node.target, OpOverload):
+                    node.meta["should_fallback"] = True
+
+        def uuid(self) -> str | None:
+            others = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in earlier]
+            return None if None in others else f"fp4pass: e4m3 in ATen {others}"
+
+    return {**settings, key: LeaveE4M3()}
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+def leaves(nested: Any) -> list[Any]:
+    from torch.utils._pytree import tree_leaves
+
+    return tree_leaves(nested)
+
+
+def module_path(node: fx.Node) -> str:
+    """The dotted name of the module that made a node; empty for the root.
+
+    Dynamo records the expression that reached it, such as `L['self']._modules['mlp'].layers[0]`.
+    """
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    path, _ = list(stack.values())[-1]
+    path = re.sub(r"[LG]\['\w+'\]|getattr\(|\._modules|^fp4pass_root", "", path)
+    return ".".join(re.findall(r"[\w-]+", path))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, name) for name in hooks)
+
+
+def size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int, int | None]:
+    """The least, the example's and the greatest value of a traced size; None if it has no bound."""
+    from torch.utils._sympy.value_ranges import bound_sympy
+
+    if isinstance(size, int):
+        return size, size, size
+    bounds = bound_sympy(size.node.expr, dict(ranges))
+    high = int(bounds.upper) if bounds.upper < 2**31 else None
+    return int(bounds.lower), int(size.node.hint), high
+
+
+def spell_size(size: Any, names: Mapping[str, str]) -> int | str:
+    """A traced size as a number, or as its formula with `names` in place of the symbols."""
+    if isinstance(size, int) or size.node.expr.is_number:
+        return int(size)
+    spelled = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(size))
+    return names.get(str(size), spelled)
+
+
+def is_module_state(node: fx.Node) -> bool:
+    """Whether a placeholder of Dynamo's is a parameter or buffer that its graph only reads."""
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) and not is_mutated(node)
+
+
+def is_mutated(node: fx.Node) -> bool:
+    """Whether a graph of Dynamo's writes to this placeholder."""
+    return bool(write_count(node.meta["example_value"]))
+
+
+def write_count(value: Any) -> int:
+    """Grows with each write to a tensor, except through `.data` and under `inference_mode`."""
+    return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
+def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
+    """The sum over the process group of that name, as functional collectives that Dynamo traces."""
+    ops = torch.ops._c10d_functional
+    total: torch.Tensor = ops.wait_tensor(ops.all_reduce(tensor, "sum", group))
+    return total
+
+
+def all_gather(tensor: torch.Tensor, world_size: int, group: str) -> torch.Tensor:
+    """Every rank's tensor, joined along the first axis."""
+    ops = torch.ops._c10d_functional
+    joined: torch.Tensor = ops.wait_tensor(ops.all_gather_into_tensor(tensor, world_size, group))
+    return joined
+
+
+def operator_name(target: Any) -> str | None:
+    """Such as "aten::mul", for any overload of it; None for a Python function."""
+    if isinstance(target, HigherOrderOperator):
+        return f"higher_order::{target.name()}"
+    if isinstance(target, OpOverload):
+        target = target.overloadpacket
+    return str(target._qualified_op_name) if isinstance(target, OpOverloadPacket) else None
+
+
+def written_arguments(target: Any) -> set[tuple[int, str]] | None:
+    """The position and name of each argument that an op may write to; None without a schema."""
+    if isinstance(target, OpOverloadPacket):
+        overloads = [getattr(target, name) for name in target.overloads()]
+    elif isinstance(target, OpOverload):
+        overloads = [target]
+    else:
+        return None
+    return {
+        (position, argument.name)
+        for overload in overloads
+        for position, argument in enumerate(overload._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    }
+
+
+def may_return_alias(target: Any) -> bool:
+    """Whether an op's schema lets its result share memory with an argument."""
+    return isinstance(target, OpOverload) and any(r.alias_info for r in target._schema.returns)
+
+
+def hint(size: Any) -> int:
+    """The value that a size had when it was traced, without guarding on it; -1 if it had none."""
+    if isinstance(size, int):
+        return size
+    return -1 if size.node.hint is None else int(size.node.hint)
+
+
+def symbols(traced: Any) -> set[Any]:
+    """The dynamic sizes and numbers that a traced value depends on."""
+    from torch.fx.experimental.symbolic_shapes import free_symbols
+
+    if isinstance(traced, Tensor):
+        traced = list(traced.shape)
+    return set(free_symbols(traced))
+
+
+def is_plain(traced: Any) -> bool:
+    """Whether a traced value stands for an ordinary tensor, not for a subclass."""
+    return isinstance(traced, FakeTensor)
+
+
+def mode_of(traced: Tensor) -> FakeTensorMode:
+    """The mode in which ops on a traced tensor give traced tensors."""
+    assert isinstance(traced, FakeTensor)
+    return traced.fake_mode
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Tensors are real in here, whatever is being compiled and whatever the defaults are."""
+    with (
+        tracing(None),
+        unset_fake_temporarily(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
+        yield
+
+
+def trace_to_aten(function: Callable[..., Any], layouts: Sequence[Layout]) -> fx.GraphModule:
+    """A graph of ATen ops without writes. No tensor is allocated."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        inputs = [torch.empty_strided(shape, strides, dtype=t) for shape, strides, t in layouts]
+    functional = torch.func.functionalize(function)
+    return make_fx(functional, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+
+def inner_names(traced: Any) -> list[str]:
+    """The attributes in which a tensor subclass keeps its tensors."""
+    return list(traced.__tensor_flatten__()[0]) if hasattr(traced, "__tensor_flatten__") else []
+
+
+def inner_tensor_op() -> Any:
+    """How an exported program reads a tensor inside a subclass."""
+    importlib.import_module("torch.export.custom_ops")
+    return torch.ops.export.access_subclass_inner_tensor.default
+
+
+def copy_input(graph: fx.Graph, original: Any, inner: str | None = None) -> fx.Node:
+    """An input of a Dynamo graph as one of `graph`, or else the tensor of that name inside it.
+
+    That is static if its holder is: a CUDA graph would otherwise copy it on every call.
+    """
+    if inner is None:
+        node: Any = graph.node_copy(original)
+    else:
+        node = graph.placeholder(f"{original.name}_{inner}")
+        node.meta["example_value"] = getattr(original.meta["example_value"], inner)
+        node.meta["tensor_dict"] = original.meta.get("tensor_dict", {})
+    node._dynamo_source = None if inner else original._dynamo_source
+    return cast(fx.Node, node)

@@ -1,0 +1,1 @@
+"""Changing the weights of a model: quantizing them, and converting their layout."""

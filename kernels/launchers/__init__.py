@@ -1,0 +1,1 @@
+"""For each CUDA kernel: its tile, its compile-time macros and its arguments."""

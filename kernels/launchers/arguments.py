@@ -1,0 +1,113 @@
+"""Tensors as the CUDA kernels take them: cuda/weight.cuh's macros and its struct."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels.chip import Chip
+from fp4pass.kernels.operands import Format, Projection
+
+
+class BoundLinear(NamedTuple):
+    """A linear's launch, with all that depends on the weight and on the tile worked out.
+
+    It holds the weight's addresses and not its tensors, so it keeps no memory alive.
+    """
+
+    tokens: range  # the counts that it serves
+    # (x, its tokens, the stride of its rows) to [..., N]. The rows must start on 16 bytes.
+    launch: Callable[[Tensor, int, int], Tensor]
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << (value - 1).bit_length()
+
+
+def aligned(tensor: Tensor, unit: int) -> bool:
+    """Whether each row is dense and starts on a multiple of `unit` bytes."""
+    *outer, inner = tensor.stride()
+    offsets = tensor.data_ptr()
+    for stride in outer:
+        offsets |= stride * tensor.itemsize
+    return inner == 1 and offsets % unit == 0
+
+
+def with_aligned_rows(tensor: Tensor, unit: int) -> Tensor:
+    """`tensor`, or a copy if it is an awkward view. Its rows must be whole units long."""
+    return tensor if aligned(tensor, unit) else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _has_dense_scale_rows(weight: Projection) -> bool:
+    scale = weight.scale
+    if not weight.tiled:
+        return weight.format.block_k is None or scale.stride(-1) == 1
+    dense_tiles = scale.stride()[-3:] == (16, 4, 1) and scale.data_ptr() % 4 == 0
+    return dense_tiles and (scale.shape[-4] == 1 or scale.stride(-4) == 512)
+
+
+def prepare(weight: Projection, dtype: torch.dtype, unit: int) -> Projection:
+    """Makes the bias `dtype`, and copies data or scales only if they are awkward views."""
+    scale, bias = weight.scale, weight.bias
+    if not _has_dense_scale_rows(weight):
+        scale = scale.clone(memory_format=torch.contiguous_format)
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
+    return weight._replace(data=with_aligned_rows(weight.data, unit), scale=scale, bias=bias)
+
+
+def is_prepared(weight: Projection, dtype: torch.dtype) -> bool:
+    """Whether every kernel can read the weight where it is."""
+    return all(
+        ours is theirs for ours, theirs in zip(prepare(weight, dtype, 16), weight, strict=True)
+    )
+
+
+def outer_strides(tensor: Tensor, stacked: bool) -> tuple[int, int]:
+    """The elements from expert to expert and from row to row; zero for an axis that it lacks."""
+    strides = (*tensor.stride(), 0, 0)
+    return (strides[0], strides[1]) if stacked else (0, strides[0])
+
+
+def weight_fields(weight: Projection) -> list[int]:
+    """The struct `Weight`."""
+    stacked = weight.data.dim() == 3
+    fields: list[int] = []
+    for tensor in (weight.data, weight.scale, weight.global_scale, weight.bias):
+        if tensor is None:
+            fields += (0, 0, 0)
+        else:
+            expert, row = outer_strides(tensor, stacked)
+            fields += (tensor.data_ptr(), expert * tensor.itemsize, row * tensor.itemsize)
+    return fields
+
+
+class Shape(NamedTuple):
+    """What a kernel is specialised on, besides its tile."""
+
+    format: Format
+    n: int
+    k: int
+    dtype: torch.dtype
+    tiled: bool = False
+    activation: str = "none"
+
+    def macros(self, chip: Chip) -> dict[str, int | str]:
+        return {
+            "BITS": self.format.bits,
+            "SCALING": scaling(self.format),
+            "HALF": int(self.dtype == torch.float16),
+            "N": self.n,
+            "K": self.k,
+            "TILED": int(self.tiled),
+            "ACTIVATION": self.activation,
+            "PDL": int(chip.has("pdl")),
+        }
+
+
+def scaling(format: Format) -> str:
+    """The member of decode.cuh's `Scaling`."""
+    if format.scale_dtype == torch.float32:
+        return "block" if format.block_k else "row"
+    return "e8m0" if format.is_mx else "e4m3"

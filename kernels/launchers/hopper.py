@@ -1,0 +1,222 @@
+"""Launches cuda/pipeline.cu: FP4 weights and many tokens, on Hopper."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4pass.kernels.chip import Chip, multiprocessors
+from fp4pass.kernels.launchers.arguments import (
+    BoundLinear,
+    Shape,
+    aligned,
+    next_power_of_2,
+    prepare,
+    weight_fields,
+    with_aligned_rows,
+)
+from fp4pass.kernels.operands import Experts, Format, Groups, Projection
+from fp4pass.kernels.runtime.driver import Kernel, tensor_map
+
+STEP = 128
+_ARRANGING_THREADS = 128
+
+
+def fits(format: Format, dtype: torch.dtype, n: int, k: int, chip: Chip) -> bool:
+    """TMA needs rows of whole 16-byte units, and outputs are stored in pairs."""
+    in_range = dtype == torch.bfloat16 or not format.is_mx
+    return chip.has("wgmma") and format.bits == 4 and in_range and k % 32 == 0 and n % 2 == 0
+
+
+class Tile(NamedTuple):
+    tokens: int
+    consumers: int  # warpgroups that multiply
+    resident: int = 1  # blocks that must fit a multiprocessor together
+    arranged: bool = False  # x is in the order of cuda/arrange.cu
+
+    @property
+    def rows(self) -> int:
+        """Gate's and up's together."""
+        return 64 * self.consumers
+
+
+class Split(NamedTuple):
+    blocks: int
+    streamed: int  # the tiles that are cut along K; see cuda/schedule.cuh
+
+
+def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, int | str]:
+    kind, sums = "f16" if dtype == torch.float16 else "bf16", tokens // 2
+    d, a = (", ".join(f"%{i}" for i in r) for r in (range(sums), range(sums, sums + 4)))
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.{kind}.{kind}"
+    return {
+        # The last four: add to the sums, negate neither operand, and do not transpose B.
+        "WGMMA_TEXT": f'"{instruction} {{{d}}}, {{{a}}}, %{sums + 4}, 1, 1, 1, 0;"',
+        "WGMMA_SUMS": ", ".join(f'"+f"(sums[{i}])' for i in range(sums)),
+    }
+
+
+@functools.cache
+def pipeline_kernel(
+    shape: Shape, tile: Tile, gated: bool, grouped: bool, scale_unit: int, chip: Chip
+) -> Kernel:
+    """Only the first projection of experts has an activation, and the second reads its result."""
+    stage_bytes = 2 * tile.tokens * STEP + tile.rows * (STEP // 2 + 16) + 16
+    stages = min(8, (chip.shared_memory // tile.resident - 1024) // stage_bytes)
+    macros = {
+        **shape.macros(chip),
+        **{name.upper(): int(value) for name, value in tile._asdict().items()},
+        **_wgmma_macros(tile.tokens, shape.dtype),
+        "STAGES": stages,
+        "SHARED_BYTES": stages * stage_bytes,
+        "ARRANGED_OUTPUT": int(shape.activation != "none"),
+        "GATED": int(gated),
+        "GROUPED": int(grouped),
+        "SCALE_UNIT": f"u{8 * scale_unit}",
+    }
+    threads = 128 * (tile.consumers + 1)
+    return Kernel("pipeline", macros, f"{chip.binary}a", threads, stages * stage_bytes)
+
+
+@functools.cache
+def arrange_kernel(shape: Shape, chip: Chip) -> Kernel:
+    macros = {**shape.macros(chip), "THREADS": _ARRANGING_THREADS}
+    return Kernel("arrange", macros, chip.binary, _ARRANGING_THREADS)
+
+
+def _arrange(kernel: Kernel, x: Tensor, tokens: int, stride: int) -> Tensor:
+    out = x.new_empty(x.shape)
+    blocks = -(-x.numel() // (32 * kernel.threads))
+    kernel.launch(x.device, blocks, (x.data_ptr(), stride, out.data_ptr(), tokens))
+    return out
+
+
+def _scale_unit(weight: Projection) -> int:
+    """The most bytes of a step's scales that one load can take."""
+    if weight.tiled:
+        return 4
+    units = (8, 4, 2, 1)[1 if weight.format.is_mx else 0 :]
+    return next(u for u in units if weight.scale.shape[-1] % u == 0 and aligned(weight.scale, u))
+
+
+def dense_tile(tokens: int, n: int, k: int, sms: int) -> Tile:
+    """Decoding costs the same for any height of tile, so tiles are as tall as the tokens allow."""
+    if tokens <= 64:
+        height = max(16, next_power_of_2(tokens))
+        # Arranging x is a launch of 3 microseconds, which takes about a sixth off the rest.
+        is_long = n * k >= sms << 20
+        return Tile(height, 2, arranged=True) if is_long else Tile(height, 1, resident=2)
+    # With little work for each multiprocessor, adding up tall tiles' parts costs more than that.
+    steps = -(-tokens // 256) * -(-n // 128) * -(-k // STEP)
+    token_tiles = -(-tokens // (256 if steps >= 16 * sms else 128))
+    return Tile(-(-tokens // (64 * token_tiles)) * 64, 2)
+
+
+def grouped_tile(tokens: int) -> Tile:
+    """The experts' rows are copied anyway, so arranging them is free."""
+    return Tile(tokens, 4 if tokens <= 64 else 2, arranged=True)
+
+
+def split(tiles: int, steps: int, slots: int) -> Split:
+    """How `slots` blocks share out the tiles. A cut tile costs a round trip through L2."""
+    if tiles >= slots:
+        nearly_whole_waves = tiles >= 0.95 * slots * -(-tiles // slots)
+        # With a full wave more to cut, no tile falls into more than two parts.
+        return Split(slots, 0 if nearly_whole_waves else slots + tiles % slots)
+    most = tiles * min(8, max(1, steps // 4))
+    even = min(most, slots // tiles * tiles)  # no block has parts of two tiles
+    blocks = even if even >= 0.9 * min(slots, most) else min(slots, most)
+    return Split(blocks, 0 if blocks == tiles else tiles)
+
+
+def _bind(
+    matrices: Sequence[Projection],
+    dtype: torch.dtype,
+    activation: str,
+    groups: Groups | None,
+    tile: Tile,
+    token_tiles: int,
+    chip: Chip,
+) -> Callable[[Tensor, int, int], Tensor]:
+    """The launch for prepared weights, and an x that fills `token_tiles` tiles."""
+    first, rows = matrices[0], tile.rows // len(matrices)
+    n, k, device = first.n, first.k, first.data.device
+    shape = Shape(first.format, n, k, dtype, first.tiled, activation)
+    unit = min(map(_scale_unit, matrices))
+    kernel = pipeline_kernel(shape, tile, len(matrices) == 2, groups is not None, unit, chip)
+
+    tiles, slots = -(-n // rows) * token_tiles, multiprocessors(device) * tile.resident
+    if groups is None:
+        blocks, streamed = split(tiles, -(-k // STEP), slots)
+    else:
+        blocks, streamed = min(tiles, slots), 0
+    flag_bytes = blocks * 4 * tile.consumers * 8
+    scratch_bytes = flag_bytes + blocks * tile.rows * tile.tokens * 4
+
+    weights: list[int] = []
+    for weight in matrices:
+        stack = weight.data if groups is not None else weight.data[None]
+        layout = tuple(stack.shape), stack.stride(), 1
+        weights += tensor_map(device.index, stack.data_ptr(), *layout, (1, rows, STEP // 2))
+    for weight in matrices:
+        weights += weight_fields(weight)
+    schedule = tiles, streamed, 0 if groups is None else groups.tiles.data_ptr()
+    padding = (0,) * (-(len(weights) + 7) % 8)  # the struct is aligned to 64 bytes
+    box = (1, tile.tokens, 64)
+
+    def launch(x: Tensor, tokens: int, stride: int) -> Tensor:
+        out = x.new_empty((*x.shape[:-1], n))
+        scratch = x.new_empty(scratch_bytes, dtype=torch.uint8) if streamed else None
+        flags = 0 if scratch is None else scratch.data_ptr()
+        layout = (1, tokens, k), (tokens * stride, stride, 1), 2
+        x_map = tensor_map(device.index, x.data_ptr(), *layout, box)
+        written = flags, flags + flag_bytes, out.data_ptr()
+        kernel.launch(device, blocks, (*x_map, *weights, tokens, *schedule, *written, *padding))
+        return out
+
+    return launch
+
+
+def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
+    x, weight = with_aligned_rows(x, 16), prepare(weight, x.dtype, 16)
+    return bind_linear(weight, x.dtype, len(x), chip).launch(x, len(x), x.stride(0))
+
+
+def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip) -> BoundLinear:
+    """For a prepared weight, and the counts of tokens that need the same tiles as `tokens`."""
+    k = weight.k
+    tile = dense_tile(tokens, weight.n, k, multiprocessors(weight.data.device))
+    multiply = _bind([weight], dtype, "none", None, tile, -(-tokens // tile.tokens), chip)
+    if not tile.arranged:
+        return BoundLinear(_same_tiles(tokens), multiply)
+    arrange = arrange_kernel(Shape(weight.format, 0, k, dtype), chip)
+
+    def launch(x: Tensor, tokens: int, stride: int) -> Tensor:
+        return multiply(_arrange(arrange, x, tokens, stride), tokens, k)
+
+    return BoundLinear(_same_tiles(tokens), launch)
+
+
+def _same_tiles(tokens: int) -> range:
+    """`dense_tile` changes only after 16 tokens, after 32, and after each multiple of 64."""
+    unit = min(max(16, next_power_of_2(tokens) // 2), 64)
+    below = (tokens - 1) // unit * unit
+    return range(below + 1, below + unit + 1)
+
+
+def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:
+    from fp4pass.kernels.triton import grouped
+
+    tokens = grouped.tile_tokens(ids.numel(), block.num_experts, most=128)
+
+    def matmul(
+        x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups
+    ) -> Tensor:
+        x, matrices = with_aligned_rows(x, 16), [prepare(w, x.dtype, 16) for w in matrices]
+        tile, token_tiles = grouped_tile(tokens), len(groups.tiles)
+        launch = _bind(matrices, x.dtype, activation, groups, tile, token_tiles, chip)
+        return launch(x, len(x), x.stride(0))
+
+    return grouped.experts(matmul, tokens, hidden, ids, weights, block, arranged=True)

@@ -1,0 +1,180 @@
+"""The tiles and macros of the kernels for few tokens, which stream.py launches."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from fp4pass.kernels.chip import Chip
+from fp4pass.kernels.launchers.arguments import Shape, next_power_of_2
+from fp4pass.kernels.runtime.driver import Kernel
+
+_MOST_GROUPS = 6
+_MOST_STAGED_WARPS = 12  # cuda/staging.cuh gives each 4 KiB, and a block can declare 48
+
+
+class Tile(NamedTuple):
+    groups: int  # of 8 rows, counting gate's and up's
+    warps: int
+    depth: int  # chunks that a warp has in flight
+    resident: int  # blocks that must fit a multiprocessor together
+    splits: int = 1  # in `combine`, the warps that share one slot
+
+    def blocks(self, rows: int) -> int:
+        return -(-rows // (8 * self.groups))
+
+
+class Routing(NamedTuple):
+    experts: int
+    top_k: int
+    id_dtype: torch.dtype
+    weight_dtype: torch.dtype
+
+    def macros(self) -> dict[str, int | str]:
+        return {
+            "EXPERTS": self.experts,
+            "TOP_K": self.top_k,
+            "ID": "i64" if self.id_dtype == torch.int64 else "int",
+            "ROUTING": str(self.weight_dtype).removeprefix("torch."),
+        }
+
+
+def _macros(
+    shape: Shape, tile: Tile, is_aligned: bool, routing: Routing | None, chip: Chip
+) -> dict[str, int | str]:
+    return {
+        **shape.macros(chip),
+        **{name.upper(): value for name, value in tile._asdict().items()},
+        **(routing or Routing(1, 1, torch.int32, torch.float32)).macros(),
+        "ALIGNED": int(is_aligned),
+    }
+
+
+def choose_tile(
+    total_groups: int, matrices: int, tokens: int, chunks: int, sms: int, dense: bool = False
+) -> Tile:
+    """Every multiprocessor gets 16 warps and, as nearly as can be, the same number of rows.
+
+    A block reads all of x, so with more tokens fewer and taller blocks win.
+    """
+    share = -(-total_groups // (sms * matrices))  # for each multiprocessor, of each matrix
+    tallest = _MOST_GROUPS // matrices
+    if share <= tallest and (tokens > 4 or share % 2 or share == 2):
+        groups, warps, resident = share * matrices, 16, 1
+    elif share <= 2 * tallest:
+        groups, warps, resident = -(-share // 2) * matrices, 8, 2
+    elif 3 * tallest < share <= 4 * tallest and tokens <= 8 and (matrices == 1 or dense):
+        return Tile(_MOST_GROUPS, 4, 1, 4)  # the registers of a second chunk buy a single wave
+    elif matrices == 1 or dense:  # several waves: few warps, so that ends overlap starts
+        groups, warps, resident = _MOST_GROUPS, 4, 3
+    else:
+        groups, warps, resident = 2, 4, 4
+    room_for_two = tokens <= 8 and (groups <= 3 or warps == 4)  # in the registers
+    warps = min(warps, max(2, next_power_of_2(chunks)))
+    return Tile(groups, warps, 2 if room_for_two and chunks > warps else 1, resident)
+
+
+def project_tile(
+    shape: Shape, matrices: int, tokens: int, pairs: int, sms: int, dense: bool = False
+) -> Tile:
+    groups = -(-shape.n // 8) * matrices * pairs
+    tile = choose_tile(groups, matrices, tokens, _chunks(shape), sms, dense)
+    if tokens <= 8:
+        return tile
+    if shape.format.bits == 4:
+        most_warps = _MOST_STAGED_WARPS // tile.resident
+    else:
+        most_warps = 12 if tile.groups >= 5 else 16  # more would spill registers
+    return tile._replace(warps=min(tile.warps, most_warps))
+
+
+def combine_tile(shape: Shape, top_k: int, tokens: int, sms: int) -> Tile:
+    chunks = _chunks(shape)
+    tile = choose_tile(-(-shape.n // 8) * tokens, 1, 1, chunks * top_k, sms)
+    groups, splits = min(tile.groups, 4), min(max(1, tile.warps // top_k), chunks)
+    warps = min(tile.warps, splits * top_k)
+    depth = 2 if chunks > splits and groups <= 3 else 1
+    return Tile(groups, warps, depth, tile.resident, splits)
+
+
+def _chunks(shape: Shape) -> int:
+    return -(-shape.k // (64 * shape.format.per_byte))
+
+
+@functools.cache
+def project_kernel(
+    shape: Shape,
+    is_aligned: bool,
+    gated: bool,
+    tokens: int,
+    routing: Routing | None,
+    chip: Chip,
+    sms: int,
+) -> tuple[Kernel, int]:
+    """The kernel, and the blocks that it needs for one tile of tokens or one routed pair."""
+    matrices = 2 if gated else 1
+    height, pairs = (1, tokens * routing.top_k) if routing else (tokens, 1)
+    tile = project_tile(shape, matrices, height, pairs, sms)
+    macros = _macros(shape, tile, is_aligned, routing, chip)
+    macros.update(GATED=int(gated), ROUTED=int(routing is not None), TOKEN_TILES=-(-height // 8))
+    return Kernel("project", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n * matrices)
+
+
+@functools.cache
+def combine_kernel(
+    shape: Shape, is_aligned: bool, tokens: int, routing: Routing, chip: Chip, sms: int
+) -> tuple[Kernel, int]:
+    """The kernel, and the blocks that it needs for one token."""
+    tile = combine_tile(shape, routing.top_k, tokens, sms)
+    macros = {**_macros(shape, tile, is_aligned, routing, chip), "TOKEN_TILES": 1}
+    return Kernel("combine", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n)
+
+
+@functools.cache
+def fused_kernel(
+    shape: Shape,
+    is_aligned: bool,
+    tokens: int,
+    parts: int,
+    norm: bool,
+    residual: bool,
+    chip: Chip,
+    sms: int,
+) -> tuple[Kernel, int]:
+    """The kernel and its blocks. `shape.n` is the sum of the outputs' widths."""
+    matrices = 1 if shape.activation == "none" else parts
+    tile = project_tile(shape, matrices, tokens, 1, sms, dense=True)
+    macros = _macros(shape, tile, is_aligned, None, chip)
+    macros.update(TOKENS=tokens, TOKEN_TILES=-(-tokens // 8), PARTS=parts, GATED=matrices - 1)
+    macros.update(NORM=int(norm), RESIDUAL=int(residual))
+    return Kernel("fused", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n * matrices)
+
+
+@functools.cache
+def gather_kernel(
+    shape: Shape,
+    is_aligned: bool,
+    gated: bool,
+    pairs: int,
+    slots: int,
+    routing: Routing,
+    chip: Chip,
+) -> tuple[Kernel, int]:
+    """The kernel for up to `pairs`, and the blocks that it needs for one expert.
+
+    `slots` pairs share a row of x. Blocks are small, as the experts in use are not known here.
+    """
+    warps = 4 if _chunks(shape) >= 8 else 2
+    tile = Tile(4, warps, 2, 16 // warps)
+    macros = _macros(shape, tile, is_aligned, routing, chip)
+    macros.update(GATED=int(gated), TOKEN_TILES=1, PAIRS=pairs, SLOTS=slots)
+    macros.update(BY_EXPERT=int(pairs > routing.experts))
+    rows = shape.n * (2 if gated else 1)
+    return Kernel("gather", macros, chip.binary, 32 * warps), tile.blocks(rows)
+
+
+@functools.cache
+def weigh_kernel(shape: Shape, routing: Routing, chip: Chip) -> tuple[Kernel, int]:
+    """The kernel, and the blocks that it needs for one token."""
+    macros = {**shape.macros(chip), **routing.macros(), "THREADS": 256}
+    return Kernel("weigh", macros, chip.binary, 256), -(-shape.n // 256)

@@ -1,0 +1,28 @@
+"""Launches cuda/widen_rows.cu: MXFP4 weights to FP8."""
+
+import functools
+
+import torch
+
+from fp4pass.kernels.chip import Chip
+from fp4pass.kernels.launchers.arguments import Shape, prepare, weight_fields
+from fp4pass.kernels.operands import FP8_CHANNEL, Projection
+from fp4pass.kernels.runtime.driver import Kernel
+
+
+@functools.cache
+def widen_kernel(shape: Shape, chip: Chip) -> Kernel:
+    """A thread holds up to four blocks of 32 weights, unless a row is longer than 131072."""
+    threads = 32 * min(-(-shape.k // (32 * 4 * 32)), 32)
+    return Kernel("widen_rows", {**shape.macros(chip), "THREADS": threads}, chip.binary, threads)
+
+
+def widen(weight: Projection, chip: Chip) -> Projection:
+    """A dense weight or a stack, as `fp8_channel`."""
+    source, rows = prepare(weight._replace(bias=None), torch.bfloat16, 16), weight.data.shape[:-1]
+    data = weight.data.new_empty((*rows, weight.k), dtype=FP8_CHANNEL.data_dtype)
+    scale = weight.data.new_empty(rows, dtype=torch.float32)
+    shape = Shape(weight.format, weight.n, weight.k, torch.bfloat16, weight.tiled)
+    fields = (*weight_fields(source), data.data_ptr(), scale.data_ptr())
+    widen_kernel(shape, chip).launch(data.device, rows.numel(), fields)
+    return weight._replace(format=FP8_CHANNEL, data=data, scale=scale)

@@ -1,0 +1,116 @@
+"""Builds the CUDA sources with NVRTC, which comes with torch, and keeps the results on disk."""
+
+import functools
+import hashlib
+import importlib.util
+import logging
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp4pass.kernels.errors import Error
+
+log = logging.getLogger("fp4pass")
+
+Macros = Mapping[str, int | str]
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def _call(name: str, *args: Any) -> Any:
+    from cuda.bindings import nvrtc
+
+    status, *results = getattr(nvrtc, name)(*args)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise Error(f"{name} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def version() -> tuple[int, int] | None:
+    """None with a torch that is not built for CUDA, and so brings no NVRTC."""
+    if torch.version.cuda is None or importlib.util.find_spec("cuda") is None:
+        return None
+    major, minor = _call("nvrtcVersion")
+    return major, minor
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    files = sorted(Path(__file__).parent.with_name("cuda").glob("*.cu*"))
+    return {file.name: file.read_bytes() for file in files}
+
+
+def _output(program: Any, kind: str) -> bytes:
+    buffer = bytearray(_call(f"nvrtcGet{kind}Size", program))
+    _call(f"nvrtcGet{kind}", program, buffer)
+    return bytes(buffer)
+
+
+def compile_source(source: str, macros: Macros, binary: str) -> bytes:
+    """A cubin if `binary` is like "sm_90", and PTX if it is like "compute_80"."""
+    sources = _sources()
+    options = [f"--gpu-architecture={binary}", "--std=c++17"]
+    main = "".join(f"#define {name} {value}\n" for name, value in macros.items())
+    main += f'#include "{source}"\n'
+    headers = list(sources.values()), [name.encode() for name in sources]
+    program = _call("nvrtcCreateProgram", main.encode(), b"main.cu", len(sources), *headers)
+    try:
+        _call("nvrtcCompileProgram", program, len(options), [o.encode() for o in options])
+        return _output(program, "CUBIN" if binary.startswith("sm_") else "PTX")
+    except Error as error:
+        messages = _output(program, "ProgramLog").decode(errors="replace").rstrip("\0")
+        raise Error(f"NVRTC could not build {source} for {binary}:\n{messages}") from error
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("FP4PASS_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fp4pass")
+
+
+def build(source: str, macros: Macros, binary: str) -> bytes:
+    """`compile_source`, cached. An entry starts with its own digest, so damage is noticed."""
+    key = repr((source, sorted(macros.items()), binary, version(), _sources()))
+    path = cache_folder() / f"{Path(source).stem}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+    if image := _read_entry(path):
+        return image
+    image = compile_source(source, macros, binary)
+    try:
+        _write_entry(path, image)
+    except OSError as error:
+        _warn_unwritable(path.parent, error.strerror)
+    return image
+
+
+def _read_entry(path: Path) -> bytes | None:
+    try:
+        entry = path.read_bytes()
+    except OSError:  # a miss, whatever the cause: writing the entry will report a bad folder
+        return None
+    digest, image = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return image if hashlib.sha256(image).digest() == digest else None
+
+
+def _write_entry(path: Path, image: bytes) -> None:
+    """Write and rename, so that other processes see the whole entry or none."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix="partial-") as folder:
+        partial = Path(folder, path.name)
+        partial.write_bytes(hashlib.sha256(image).digest() + image)
+        partial.replace(path)
+
+
+@functools.cache
+def _warn_unwritable(folder: Path, cause: str | None) -> None:
+    log.warning(
+        "cannot write to %s (%s), so kernels will be rebuilt by every process; "
+        "set FP4PASS_CACHE_DIR to a writable folder",
+        folder,
+        cause,
+    )

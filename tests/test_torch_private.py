@@ -1,0 +1,101 @@
+"""What the project assumes of torch's internals."""
+
+import contextlib
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.export import Dim
+from torch.utils.flop_counter import FlopCounterMode
+
+from fp4pass import torch_private
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.quick
+
+
+def test_schemas():
+    assert (
+        torch_private.operator_name(aten.mul.Tensor)
+        == torch_private.operator_name(aten.mul)
+        == "aten::mul"
+    )
+    assert torch_private.operator_name(torch.ops.higher_order.cond) == "higher_order::cond"
+    assert torch_private.operator_name(torch.mul) is None
+    assert torch_private.written_arguments(aten.add_.Tensor) == {(0, "self")}
+    assert (2, "out") in torch_private.written_arguments(aten.mul)
+    assert torch_private.may_return_alias(aten.t.default) and not torch_private.may_return_alias(
+        aten.mm.default
+    )
+
+
+def test_traced_values():
+    program = torch.export.export(
+        torch.nn.ReLU(), (torch.ones(5, 3),), dynamic_shapes=({0: Dim("m")},)
+    )
+    x = next(iter(program.graph.nodes)).meta["val"]
+    assert torch_private.is_plain(x) and not torch_private.is_plain(torch.ones(1))
+    assert torch_private.hint(x.shape[0]) == 5
+    assert len(torch_private.symbols(x)) == 1 and not torch_private.symbols(x.shape[1])
+    with torch_private.mode_of(x):
+        assert torch_private.is_plain(torch.ones(1))
+        with torch_private.outside_tracing():
+            assert torch.ones(1).item() == 1
+
+
+def test_tracing_turns_writes_into_values():
+    def write(x):
+        y = x.clone()
+        y[::2] = 0
+        return y
+
+    module = torch_private.trace_to_aten(write, [((4,), (1,), torch.float32)])
+    assert not any(torch_private.written_arguments(node.target) for node in module.graph.nodes)
+    assert module(torch.ones(4)).tolist() == [0, 1, 0, 1]
+
+
+def test_writes_and_assertions():
+    x = torch.ones(2)
+    before = torch_private.write_count(x)
+    x[0] = 0
+    assert torch_private.write_count(x) > before
+    with pytest.raises(RuntimeError, match="broken"):
+        torch_private.ASSERT_OP(x.all(), "broken")
+    assert "access_subclass_inner_tensor" in torch_private.operator_name(
+        torch_private.inner_tensor_op()
+    )
+
+
+def skips(*tensors):
+    return torch_private.can_skip_dispatcher(tensors)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_ordinary_tensors_need_no_dispatcher(mode):
+    with mode():
+        assert skips(torch.ones(2), None, torch.nn.Parameter(torch.ones(2), requires_grad=False))
+        assert skips(torch.nn.Parameter(torch.ones(2))) != torch.is_grad_enabled()
+
+
+def test_other_tensors_need_the_dispatcher():
+    x = torch.ones(2)
+    subclass = type("Subclass", (torch.Tensor,), {})
+    others = x.to("meta"), x.to_sparse(), x.cfloat().conj().imag, x.as_subclass(subclass)
+    assert not any(skips(x, other) for other in (*others, FakeTensorMode().from_tensor(x)))
+
+
+@pytest.mark.parametrize(
+    "observer",
+    [lambda: FlopCounterMode(display=False), lambda: torch.device("cpu"), torch.profiler.profile],
+)
+def test_observers_need_the_dispatcher(observer):
+    x = torch.ones(2)
+    with observer():
+        assert not skips(x)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize])
+def test_transforms_need_the_dispatcher(transform):
+    seen = []
+    transform(lambda x: seen.append(skips(x)) or x + 1)(torch.ones(2))
+    assert seen == [False]
