@@ -1,6 +1,7 @@
 """The quantization of FP8 activations, written into the graph."""
 
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -10,10 +11,10 @@ from expecttest import assert_expected_inline
 import fp4pass
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import Fp8Input
-from fp4pass.lowering import providers
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.targets import arch_of
 from fp4pass.ops import fp8_linear
+from tests.support import refusals
 from tests.support.helpers import random_weight, relative_error
 from tests.support.tracing import Module, both_tracers, check, lower
 
@@ -346,18 +347,9 @@ def on_the_gpu(model, x, backend, format):
     """A copy of `model` there, and the options that make `backend` quantize its inputs."""
     activations = "fp8" if format == "mxfp4" else "checkpoint"
     options = {"allowed_backends": [backend], "activations": activations, "fusions": "all"}
-    if fault := providers.load_fault(backend):
-        pytest.skip(fault)
-    model = copy.deepcopy(model).cuda()
-    try:
-        report = fp4pass.explain(model, x.cuda(), **options)
-    except fp4pass.Error as refusal:
-        if "no allowed backend" not in str(refusal):
-            raise
-        pytest.skip(str(refusal))
-    if not folded(report) and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip(f"{backend} does not multiply these in FP8 on this GPU")
-    return model, options
+    for problem in model.a.problems(x.dtype):
+        refusals.require(backend, dataclasses.replace(problem, op="fp8_linear"))
+    return copy.deepcopy(model).cuda(), options
 
 
 @pytest.fixture

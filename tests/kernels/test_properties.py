@@ -1,21 +1,24 @@
 """Seeded random layers on each backend's own kernels, against the reference with the same scheme."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
+from fp4pass.kernels import reference
 from fp4pass.kernels.operands import Experts
 from fp4pass.kernels.reference import ACTIVATIONS
-from fp4pass.lowering import plan, providers
+from fp4pass.lowering import emulation, plan
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
 from fp4pass.lowering.targets import ARCHS, Target, arch_of
 from fp4pass.ops.experts import ExpertsCall
 from fp4pass.ops.linear import LinearCall
-from tests.support import emulator
+from fp4pass.samples import random_projection
+from tests.support import emulator, fp4_experts, refusals
 from tests.support.helpers import TEST_ALL, projection, random_routing, random_weight
-from tests.support.under_test import Emulated
+from tests.support.under_test import Emulated, to_device
 
 each_seed = pytest.mark.parametrize("seed", range(60 if TEST_ALL else 6))
 on_each_backend = pytest.mark.parametrize(
@@ -25,10 +28,12 @@ on_each_backend = pytest.mark.parametrize(
 
 # Errors are measured against the largest output, or a usual one where a few have all cancelled. A
 # product may be rounded to bf16 three times: in its weights, its sum and with its bias. Experts have
-# two products, and a rounding between them can move a quantized activation by a whole step.
+# two products, and a rounding between them can move an FP8 activation by a whole step. FP4
+# activations are checked one by one, as fp4_experts.py explains, so no such step is left over.
 ROUNDING = 2.0**-8
 LINEAR_BOUND = 3 * ROUNDING
-EXPERTS_BOUNDS = {"16bit": 6 * ROUNDING, "fp8": 2.0**-3, "fp4": 2.0**-1}
+EXPERTS_BOUNDS = {"16bit": 6 * ROUNDING, "fp8": 2.0**-3, "fp4": 6 * ROUNDING}
+FP4_SCHEMES = [scheme for scheme, precision in INPUT_SCHEMES.items() if precision == "fp4"]
 
 
 class Draw(random.Random):
@@ -91,40 +96,124 @@ class Draw(random.Random):
         return ExpertsCall(self.rows(tokens, hidden, dtype), *routing, block)
 
 
-def check(call, actual, scheme):
-    exact = call._replace(x=call.x.float()).run(f"1:reference/{scheme}", arch_of(call.x.device))
-    is_linear = isinstance(call, LinearCall)
-    bound = LINEAR_BOUND if is_linear else EXPERTS_BOUNDS[INPUT_SCHEMES[scheme]]
-    error = float((actual - exact).abs().max() / exact.abs().max().clamp(min=0.5))
+def check(run, call, scheme):
+    """`run(call)` against the reference."""
+    precision = INPUT_SCHEMES[scheme]
+    bound = LINEAR_BOUND if isinstance(call, LinearCall) else EXPERTS_BOUNDS[precision]
+    if isinstance(call, ExpertsCall) and precision == "fp4":
+        exact = fp4_experts.check_hidden(run, call, scheme)
+    else:
+        widened = call._replace(x=call.x.float())
+        exact = widened.run(f"1:reference/{scheme}", arch_of(call.x.device))
+    error = float((run(call) - exact).abs().max() / exact.abs().max().clamp(min=0.5))
     assert error < bound, f"{scheme}, {len(call.x)} tokens, {call.problem('16bit')}"
 
 
-def first_taken(draw, backend, arch):
+def running(backend, offer, arch):
+    return lambda call: call.run(plan.of_one(backend, offer), arch)
+
+
+def first_taken(draw, backend, target):
     for _ in range(2000):
         call = draw()
-        offers = BACKENDS[backend].offers(call.problem("16bit"), Target.of(arch))
+        offers = refusals.offers_as_listed(backend, call.problem("16bit"), target)
         if not isinstance(offers, str):
             return call, [offer for offer in offers if not offer.emulated]
-    pytest.skip(offers)
+    pytest.xfail(f"{backend} refuses every layer as listed, the last with: {offers}")
 
 
 @on_each_backend
 @each_seed
 @pytest.mark.parametrize("op", ["linear", "experts"])
 def test_every_offer(backend, op, seed):
-    if fault := providers.load_fault(backend):
-        pytest.skip(fault)
-    arch, draw = arch_of(torch.device("cuda")), getattr(Draw(seed, reach=1), op)
+    target, draw = refusals.this_gpu(backend), getattr(Draw(seed, reach=1), op)
     with torch.device("cuda"):
-        call, offers = first_taken(draw, backend, arch)
+        call, offers = first_taken(draw, backend, target)
     assert offers
     for offer in offers:
-        check(call, call.run(plan.of_one(backend, offer), arch), offer.scheme)
+        check(running(backend, offer, target.arch), call, offer.scheme)
 
 
 @emulator.needs_gcc
 @pytest.mark.parametrize("seed", range(60 if TEST_ALL else 3))
 def test_emulated_experts(seed):
     draw, arch = Draw(seed, reach=1 / 8), ARCHS["sm80"]
-    call, _ = first_taken(draw.experts, "direct", arch)
-    check(call, Emulated.experts(*call, arch), "16bit")
+    call, _ = first_taken(draw.experts, "direct", Target(arch))
+    check(lambda call: Emulated.experts(*call, arch), call, "16bit")
+
+
+def fp4_call(scheme, tokens, hidden, width, activation="silu", dtype=torch.bfloat16):
+    """Four experts, each with its own input scale for `down`. Some ids are out of range."""
+    gate, up, down = (
+        random_projection(scheme.split("_")[0], 4, *shape, dtype=dtype)
+        for shape in ((width, hidden), (width, hidden), (hidden, width))
+    )
+    if down.input_scale is not None:
+        down = down._replace(input_scale=down.input_scale * torch.linspace(1, 3, 4))
+    down = down._replace(bias=down.bias / 4)  # small enough not to hide the product's error
+    block = Experts(None if activation == "relu2" else gate, up, down, activation)
+    return ExpertsCall(torch.randn(tokens, hidden).to(dtype), *random_routing(tokens, 5, 2), block)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "scheme"),
+    [*itertools.product(["direct", "marlin", "triton"], FP4_SCHEMES), ("cutlass", "nvfp4")],
+)
+@pytest.mark.parametrize(
+    ("tokens", "activation", "dtype"),
+    [(3, "relu2", torch.bfloat16), (150, "silu", torch.bfloat16), (40, "gelu", torch.float16)],
+    ids=str,
+)
+def test_experts_with_fp4_activations(backend, scheme, tokens, activation, dtype):
+    """On FP4 tensor cores where there are any, and otherwise rounded before a weight-only kernel."""
+    call = to_device(fp4_call(scheme, tokens, 256, 384, activation, dtype), "cuda")
+    (offer,) = (o for o in refusals.require(backend, call.problem(scheme)) if o.scheme == scheme)
+    check(running(backend, offer, arch_of(call.x.device)), call, scheme)
+
+
+@emulator.needs_gcc
+@pytest.mark.parametrize("scheme", FP4_SCHEMES if TEST_ALL else FP4_SCHEMES[:2])
+def test_emulated_experts_with_fp4_activations(scheme):
+    call, arch = fp4_call(scheme, 6, 64, 64), ARCHS["sm80"]
+    offers = refusals.offers_as_listed("direct", call.problem(scheme), Target(arch))
+    (offer,) = (offer for offer in offers if offer.scheme == scheme)
+    check(emulator.emulating()(running("direct", offer, arch)), call, scheme)
+
+
+def in_16_bits(call, scheme):
+    """Plain torch, with the roundings of a weight-only kernel."""
+    return emulation.experts(reference.experts, *call, scheme)
+
+
+@pytest.mark.parametrize("scheme", FP4_SCHEMES)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_fp4_check_allows_for_ties(scheme, activation, dtype):
+    call = fp4_call(scheme, 40, 64, 96, activation, dtype)
+    check(lambda call: in_16_bits(call, scheme), call, scheme)
+
+
+@pytest.mark.parametrize("scheme", FP4_SCHEMES[:2])
+@pytest.mark.parametrize(
+    ("part", "factor"), [("gate", 1.05), ("up", 1.05), ("up", 0.95), ("down", 1.04)]
+)
+def test_the_fp4_check_finds_a_projection_that_is_a_few_percent_off(scheme, part, factor):
+    call = fp4_call(scheme, 40, 128, 128)
+    right = getattr(call.block, part)
+    scale = torch.ones(4) if right.global_scale is None else right.global_scale
+    wrong = right._replace(global_scale=scale * factor)
+
+    def run(call):
+        is_right = getattr(call.block, part) is right  # and not the identity that the check puts in
+        block = call.block._replace(**{part: wrong}) if is_right else call.block
+        return in_16_bits(call._replace(block=block), scheme)
+
+    with pytest.raises(AssertionError, match="40 tokens" if part == "down" else "hidden values"):
+        check(run, call, scheme)
+
+
+@pytest.mark.parametrize(("scheme", "used"), [("nvfp4", "16bit"), ("mxfp4", "mxfp4_ceil")])
+def test_the_fp4_check_finds_the_wrong_scheme(scheme, used):
+    with pytest.raises(AssertionError, match="hidden values"):
+        check(lambda call: in_16_bits(call, used), fp4_call(scheme, 40, 128, 128), scheme)

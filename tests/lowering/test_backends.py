@@ -13,6 +13,8 @@ from fp4pass.kernels.operands import Projection
 from fp4pass.kernels.tiling import tile_scales
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
 from fp4pass.lowering.targets import arch_of
+from fp4pass.state import QuantLayer
+from tests.support import refusals
 from tests.support.helpers import (
     projection,
     random_experts,
@@ -46,25 +48,27 @@ def declaring(scheme):
     return {"input_scheme": scheme, "input_scale": static.get(scheme)}
 
 
-def only_on(backend, module, **options):
-    try:
-        return fp4pass.prepack(module, allowed_backends=[backend], **options)
-    except fp4pass.Error as refusal:
-        pytest.skip(str(refusal))
+def require(backend, module, dtype):
+    for layer in module.modules():
+        for problem in layer.problems(dtype) if isinstance(layer, QuantLayer) else ():
+            refusals.require(backend, problem)
+
+
+def only_on(backend, module, dtype=BF16, **options):
+    require(backend, module, dtype)
+    return fp4pass.prepack(module, allowed_backends=[backend], **options)
 
 
 def run_and_compare(module, args, backend, bound):
     """Converting on each call, then prepacked, compiled and replayed from a CUDA graph."""
+    require(backend, module, args[0].dtype)
     options = {"allowed_backends": [backend], "activations": "checkpoint"}
     exact = fp4pass.prepack(
         copy.deepcopy(module), allowed_backends=["reference"], activations="checkpoint"
     )
     expected = exact(args[0].float(), *args[1:])
     module, args = module.cuda(), [arg.cuda() for arg in args]
-    try:
-        program, _ = fp4pass.rewrite(torch.export.export(module, tuple(args)), **options)
-    except fp4pass.Error as refusal:
-        pytest.skip(str(refusal))
+    program, _ = fp4pass.rewrite(torch.export.export(module, tuple(args)), **options)
     assert relative_error(program.module()(*args), expected) < bound
     fp4pass.prepack(module, **options)
     compiled = torch.compile(module, backend="fp4pass", fullgraph=True, mode="reduce-overhead")
@@ -73,18 +77,30 @@ def run_and_compare(module, args, backend, bound):
             assert relative_error(compiled(*args), expected) < bound
 
 
+def linear_for(backend, format, scheme):
+    n, k = (200, 608) if backend in ("marlin", "triton") else (384, 640)
+    return fp4pass.QuantLinear(random_weight(format, n, k, **declaring(scheme)), torch.randn(n))
+
+
+def experts_for(backend, format, scheme):
+    hidden, width = (288, 160) if backend in ("marlin", "triton") else (384, 256)
+    return random_experts(format, 6, hidden, width, bias=True, **declaring(scheme))
+
+
+LAYERS = {"linear": linear_for, "experts": experts_for}
+
+
 @each_case
 def test_linear(backend, format, scheme, dtype):
-    n, k = (200, 608) if backend in ("marlin", "triton") else (384, 640)
-    module = fp4pass.QuantLinear(random_weight(format, n, k, **declaring(scheme)), torch.randn(n))
+    module = linear_for(backend, format, scheme).to(dtype)
     # A library's product is rounded, and then rounded again with its bias.
-    run_and_compare(module.to(dtype), [torch.randn(2, 77, k).to(dtype)], backend, 0.006)
+    run_and_compare(module, [torch.randn(2, 77, module.in_features).to(dtype)], backend, 0.006)
 
 
 @each_case
 def test_experts(backend, format, scheme, dtype):
-    hidden, width = (288, 160) if backend in ("marlin", "triton") else (384, 256)
-    module = random_experts(format, 6, hidden, width, bias=True, **declaring(scheme))
+    module = experts_for(backend, format, scheme)
+    hidden = module.down_proj.projection().n
     if (scale := module.down_proj.input_scale) is not None:
         scale *= torch.linspace(1, 3, 6)
     for bias in module.parameters():  # small enough not to hide the products' error
@@ -100,7 +116,9 @@ def test_experts(backend, format, scheme, dtype):
 
 
 @pytest.mark.parametrize("op", ["linear", "experts"])
-def test_mxfp4_widened_to_fp8(op):
+def test_mxfp4_widened_to_fp8(op, fp8_gpu):
+    if fp8_gpu.has("fp4"):
+        pytest.skip("only a GPU without FP4 tensor cores widens")
     module, routing = fp4pass.QuantLinear(random_weight("mxfp4", 384, 2880), torch.randn(384)), ()
     if op == "experts":
         module, routing = random_experts("mxfp4", 6, 2880, 256), random_routing(150, 6, 2)
@@ -122,7 +140,7 @@ def test_marlin_keeps_the_scales_that_it_would_flush(dtype):
     data, scale = torch.full((128, 512), 0x77, dtype=torch.uint8), torch.full((128, 64), 448.0)
     large = fp4pass.QuantWeight(data, scale.to(E4M3), "nvfp4", 2.0**-12)
     layers = torch.nn.ModuleList(map(fp4pass.QuantLinear, (weight, large))).cuda()
-    only_on("marlin", layers)
+    only_on("marlin", layers, dtype)
     first, second = (
         layer(torch.ones(1, layer.in_features, dtype=dtype).cuda()) for layer in layers
     )

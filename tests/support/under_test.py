@@ -11,12 +11,11 @@ from torch.utils._pytree import tree_map_only
 from fp4pass.kernels import reference
 from fp4pass.kernels.launchers import hopper, stream
 from fp4pass.kernels.triton import weight_only
-from fp4pass.lowering import plan, providers
-from fp4pass.lowering.backends import BACKENDS
-from fp4pass.lowering.targets import ARCHS, Target, arch_of
+from fp4pass.lowering import plan
+from fp4pass.lowering.targets import ARCHS, arch_of
 from fp4pass.ops.experts import ExpertsCall
 from fp4pass.ops.linear import LinearCall
-from tests.support import emulator
+from tests.support import emulator, refusals
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -57,10 +56,7 @@ class Offered:
     name: str
 
     def run(self, call, arch):
-        offers = BACKENDS[self.name].offers(call.problem("16bit"), Target.of(arch))
-        if refusal := offers if isinstance(offers, str) else providers.load_fault(self.name):
-            pytest.skip(refusal)
-        offer = offers[0]
+        offer = refusals.require(self.name, call.problem("16bit"))[0]
         if self.name == "triton" and offer.scheme == "16bit":
             pytest.skip("weight-only, which is tested as such")
         return call.run(plan.of_one(self.name, offer), arch)
@@ -93,7 +89,10 @@ class Kernel:
 
     def takes(self, format, n, k):
         if self.module in (hopper, Arranged):
-            return hopper.fits(format, self.dtype, n, k, self.chip)
+            dtypes = [torch.bfloat16] if format.is_mx else [torch.bfloat16, torch.float16]
+            listed = format.bits == 4 and self.dtype in dtypes and k % 32 == 0 and n % 2 == 0
+            assert hopper.fits(format, self.dtype, n, k, self.chip) == listed
+            return listed
         return self.module not in (stream, Emulated) or k % 8 == 0
 
     def skip_unless_it_takes(self, *weights):
