@@ -1,7 +1,7 @@
 """Runs each op's samples through every kernel that is legal on a device, against its definition."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +38,22 @@ class Check:
     def error(self) -> float:
         """The largest relative error, against the definition in float32."""
         exactly = Offer(self.offer.scheme, self.offer.evidence)
-        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        by_shape: dict[tuple[int, torch.Size], list[Tensor]] = defaultdict(list)
         for operands in self.sample.calls:
-            exact = self.op.run_offer(_widened(operands), "reference", exactly)
-            actual = self.op.run_offer(operands, self.backend, self.offer)
-            by_shape[operands[0].shape].append(torch.stack((_flat(actual), _flat(exact))))
+            exact = self._outputs(_widened(operands), "reference", exactly)
+            actual = self._outputs(operands, self.backend, self.offer)
+            for index, pair in enumerate(zip(actual, exact, strict=True)):
+                by_shape[index, operands[0].shape].append(torch.stack(pair))
         pairs = (torch.cat(group, 1) for group in by_shape.values())
         return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+
+    def _outputs(self, operands: Sequence[Any], backend: str, offer: Offer) -> list[Tensor]:
+        """The results, and then the operands that the op writes to, each flat in float32."""
+        written = [i for i, text in enumerate(self.op.operands.split(", ")) if "!" in text]
+        own = [x.clone() if i in written and x is not None else x for i, x in enumerate(operands)]
+        outputs = torch_private.leaves(self.op.run_offer(own, backend, offer))
+        outputs += [own[i] for i in written if own[i] is not None]
+        return [output.float().flatten() for output in outputs]
 
 
 def checks(device: torch.device) -> Iterator[Check]:
@@ -67,7 +76,3 @@ def _widened(operands: tuple[Any, ...]) -> Any:
         return torch.float32 if operand in _HALVES else operand
 
     return fx.node.map_aggregate(operands, widen)
-
-
-def _flat(results: Any) -> Tensor:
-    return torch.cat([result.float().flatten() for result in torch_private.leaves(results)])

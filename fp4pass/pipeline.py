@@ -41,8 +41,10 @@ def run_pass(module: fx.GraphModule, options: Options, inputs: Inputs) -> Report
             name = torch_private.module_path(node)
             layers.append(Layer(name, problem.op, problem.format.name, choice))
             targets.append(target.arch.name)
+        allowed = options.preferences.allowed_backends or _allowed_by_all(lowered)
+        calls = (node for node in graph_module.graph.nodes if node.op == "call_function")
+        fused += [_lower_bound_node(node, options) for node in calls if node.target in ops.BOUND]
         if fusions := options.fusions_for([layer.target.arch for layer in lowered]):
-            allowed = options.preferences.allowed_backends or _allowed_by_all(lowered)
             done, refusals = fuse(graph_module, inputs, lowered, fusions, options.target, allowed)
             fused += done
             unfused += refusals if options.fusions else ()
@@ -76,6 +78,16 @@ def _lower_node(node: fx.Node, options: Options) -> Lowered:
     node.target = op.emitted
     node.args = (*node.args[:-2], target.arch.name, plans.encode(choice))
     return Lowered(node, problem, choice, target, wanted.allowed_backends)
+
+
+def _lower_bound_node(node: fx.Node, options: Options) -> Fusion:
+    op = ops.BOUND[node.target]
+    *operands, preferences = fx.map_arg(node.args, nodes.value)
+    target = options.target(nodes.value(node.args[0]).device)
+    wanted = options.preferences.over(Preferences.decode(str(preferences)))
+    backend, offer = wanted.choose_backend(op.problem(*operands), target)
+    node.target, node.args = op.emitted, (*node.args[:-1], target.arch.name, backend)
+    return Fusion((torch_private.module_path(node),), (op.name,), offer.evidence)
 
 
 def _lower_program(program: ExportedProgram, options: Options) -> Report:

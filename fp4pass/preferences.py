@@ -9,8 +9,8 @@ from typing import Any
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering import advice
 from fp4pass.lowering.backends import BACKENDS
-from fp4pass.lowering.choice import ACTIVATION_MODES, Choice
-from fp4pass.lowering.problem import Problem
+from fp4pass.lowering.choice import ACTIVATION_MODES, Choice, first_offer
+from fp4pass.lowering.problem import Offer, Problem, Refusal, Sizes
 from fp4pass.lowering.targets import CPU, Target
 
 log = logging.getLogger("fp4pass")
@@ -81,6 +81,16 @@ class Preferences:
             reasons = "; ".join(f"{name}: {reason}" for name, reason in choice.rejected)
             _warn_once(f"no kernel fits, so {problem.format.name} layers run slowly ({reasons})")
         return choice
+
+    def choose_backend(self, problem: Sizes, target: Target) -> tuple[str, Offer]:
+        """For an op without a weight. The reference is the last resort, whatever is allowed."""
+        chosen = first_offer(problem, target, self.allowed_backends)
+        if isinstance(chosen, Refusal):
+            if target.arch != CPU and self.allowed_backends is None:
+                _warn_once(f"no kernel fits, so {problem.op} runs slowly ({chosen})")
+            chosen = first_offer(problem, target, ["reference"])
+        assert not isinstance(chosen, Refusal)
+        return chosen
 
     def layout(self, problem: Problem, target: Target) -> str:
         """The layout to pack a layer's weights in."""

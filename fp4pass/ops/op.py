@@ -1,12 +1,14 @@
 """What an op consists of, and how it becomes torch ops.
 
-    fp4pass::linear(*operands, input_scheme, preferences)   canonical: says what to compute
-    fp4pass::lowered_linear(*operands, target, plan)        emitted: says which kernels do it
-    fp4pass::attention(*operands, target, backend)          emitted by a fusion
+    LayerOp    linear(*operands, input_scheme, preferences)    canonical: says what to compute
+               lowered_linear(*operands, target, plan)         emitted: says which kernels do it
+    BoundOp    cached_attention(*operands, preferences)        canonical
+               lowered_cached_attention(*operands, target, backend)
+    FusedOp    attention(*operands, target, backend)           emitted by a fusion
 
-A `LayerOp` has the first two forms and a `FusedOp` the third. A canonical op makes the choice when
-it is called, so eager mode gets the same kernels as a compiled graph. Exported programs store the
-schemas: they may gain arguments with defaults, and must not change otherwise.
+A canonical op makes the choice when it is called, so eager mode gets the same kernels as a compiled
+graph. Exported programs store the schemas: they may gain arguments with defaults, and must not
+change otherwise.
 """
 
 import functools
@@ -74,22 +76,60 @@ class FusedOp(Op):
         return _overload(self.name)
 
     def define(self) -> None:
+        self._define_emitted(self.name)
+
+    def _define_emitted(self, name: str) -> None:
         count = len(self.operands.split(", "))
 
         def run(*args: Any) -> Any:
             target, backend = (*args[count:], self.default_backend)[:2]  # torch drops a default
-            arch = arch_as_lowered(args[0].device, target)
-            kernel = backend_named(backend).kernel(self.name, self.definition).run
-            return self.adapt(lambda *values: kernel(*values, arch), *args[:count])
+            return self._run(args[:count], backend, arch_as_lowered(args[0].device, target))
 
         default = f'="{self.default_backend}"' if self.default_backend else ""
-        schema = f"({self.operands}, str target, str backend{default}) -> {self.result}"
-        _define(self.name, schema, run, lambda *args: self.empty(*args[:count]))
+        self._define_form(name, f"str target, str backend{default}", run)
+
+    def _define_form(self, name: str, last: str, run: Callable[..., Any]) -> None:
+        count = len(self.operands.split(", "))
+        schema = f"({self.operands}, {last}) -> {self.result}"
+        _define(name, schema, run, lambda *args: self.empty(*args[:count]))
         if "!" not in self.operands:  # torch takes no formula for an op that writes
-            torch.library.register_autograd(self.emitted, _refuse_backward, lib=_library)
+            torch.library.register_autograd(_overload(name), _refuse_backward, lib=_library)
+
+    def _run(self, operands: Sequence[Any], backend: str, arch: Arch) -> Any:
+        kernel = backend_named(backend).kernel(self.name, self.definition).run
+        return self.adapt(lambda *values: kernel(*values, arch), *operands)
 
     def run_offer(self, operands: Sequence[Any], backend: str, offer: Offer) -> Any:
         return self.emitted(*operands, arch_of(operands[0].device).name, backend)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoundOp(FusedOp):
+    """An op that a model calls in place of its own code, which traces to something unmatchable.
+
+    Where no allowed backend has a kernel, the definition runs, as the model's own code would have.
+    """
+
+    problem: Callable[..., Sizes]  # from the operands, which it checks
+
+    @property
+    def canonical(self) -> Any:
+        return _overload(self.name)
+
+    @property
+    def emitted(self) -> Any:
+        return _overload(f"lowered_{self.name}")
+
+    def define(self) -> None:
+        def run(*args: Any) -> Any:
+            *operands, preferences = args
+            arch = arch_of(operands[0].device)
+            return self._run(
+                operands, _eager_backend(self.problem(*operands), arch, preferences), arch
+            )
+
+        self._define_form(self.name, "str preferences", run)
+        self._define_emitted(f"lowered_{self.name}")
 
 
 class LayerCall(Protocol):
@@ -196,6 +236,11 @@ def arch_as_lowered(device: torch.device, target: str) -> Arch:
 @functools.cache
 def _eager_plan(problem: Problem, arch: Arch, preferences: str) -> str:
     return plans.encode(Preferences.decode(preferences).choose(problem, Target.of(arch)))
+
+
+@functools.cache
+def _eager_backend(problem: Sizes, arch: Arch, preferences: str) -> str:
+    return Preferences.decode(preferences).choose_backend(problem, Target.of(arch))[0]
 
 
 def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
