@@ -11,7 +11,7 @@ from tests.search import oracle
 from tests.search.program import calls, load, new_model
 from tests.search.tracers import TRACERS
 
-SAMPLES = (2, 64)  # a few clear most results, and only many can condemn one
+SAMPLES = (2, 12, 64)  # a few clear most results, and only many can condemn one
 REFUSAL = "fp4pass: "  # begins the assertions that the pass leaves in a graph
 
 

@@ -5,7 +5,7 @@ import random
 from tests.search.draft import Draft
 from tests.search.editor import Editor, observe
 from tests.search.mutations import MUTATIONS
-from tests.search.patterns import add_pattern
+from tests.search.patterns import NARROW, PATTERNS, add_pattern
 
 ATTEMPTS = 6  # at each mutation
 
@@ -34,19 +34,20 @@ def generate(seed):
 
 
 def _compose(rng):
+    patterns = rng.choices(list(PATTERNS), PATTERNS.values(), k=2 if rng.random() < 0.08 else 1)
     traced = rng.choice([3, 3, 3, 5])
     d = Draft(
         rng,
         dtype=rng.choice(["torch.float32", "torch.float16", "torch.bfloat16"]),
-        width=rng.choices([32, 64, 256], [65, 32, 3])[0],
-        tokens=rng.choices([traced, "n", 1, 17], [78, 12, 8, 2])[0],
+        width=32 if NARROW.intersection(patterns) else rng.choices([32, 64, 256], [65, 31, 4])[0],
+        tokens=rng.choices([traced, "n", 1, 17], [83, 7, 8, 2])[0],
     )
     d.program.sizes = [traced, 9, 2]
     d.program.options["fusions"] = "all"
     if d.maybe(0.6):
         d.program.options["allowed_backends"] = ["reference"]
     x = d.argument("x", d.random(d.tokens, d.width))
-    for _ in range(2 if d.maybe(0.12) else 1):
-        x = add_pattern(d, x)
+    for pattern in patterns:
+        x = add_pattern(d, pattern, x)
     d.program.outputs.append(x)
     return d.program

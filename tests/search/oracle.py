@@ -9,6 +9,8 @@ Shadows belong to storages, so aliases and writes need no rules. A cast to FP8 i
 program means, and is kept. Integers are not shadowed.
 """
 
+import weakref
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -31,7 +33,7 @@ class Shadows(TorchDispatchMode):
     def __init__(self, samples):
         super().__init__()
         self._count = 1 + samples
-        self._storages = {}
+        self._storages = weakref.WeakKeyDictionary()  # by storage, then by dtype
         self._generator = torch.Generator().manual_seed(0)
 
     def of(self, tensor):
@@ -91,8 +93,11 @@ class Shadows(TorchDispatchMode):
         for output, samples in zip(outputs, zip(*runs, strict=True), strict=True):
             if _is_shadowed(output.dtype) and output.numel() and samples[0].shape == output.shape:
                 stacked = _widened(torch.stack(samples))
-                rounds = output.dtype in ROUNDED
-                self._view(output).copy_(self._moved(stacked, output.dtype) if rounds else stacked)
+                if output.dtype in ROUNDED:
+                    stacked = self._moved(stacked, output.dtype)
+                    overflows = stacked[1:].abs() > torch.finfo(output.dtype).max
+                    stacked[1:] *= torch.where(overflows, torch.inf, 1)
+                self._view(output).copy_(stacked)
 
     def _moved(self, samples, dtype):
         """Below the normal range, a rounding is a fixed step, but never more than the value."""
@@ -103,14 +108,15 @@ class Shadows(TorchDispatchMode):
         return relative.mul_(noise).add_(1).mul_(samples)
 
     def _has(self, tensor):
-        return (tensor.untyped_storage(), tensor.dtype) in self._storages
+        return tensor.dtype in self._storages.get(tensor.untyped_storage(), ())
 
     def _view(self, tensor):
-        key = tensor.untyped_storage(), tensor.dtype
-        if key not in self._storages:
-            values = _widened(torch.empty(0, dtype=tensor.dtype).set_(key[0]))
-            self._storages[key] = values.repeat(self._count, 1)
-        whole = self._storages[key]
+        storage = tensor.untyped_storage()
+        by_dtype = self._storages.setdefault(storage, {})
+        if tensor.dtype not in by_dtype:
+            values = _widened(torch.empty(0, dtype=tensor.dtype).set_(storage))
+            by_dtype[tensor.dtype] = values.repeat(self._count, 1)
+        whole = by_dtype[tensor.dtype]
         shape, strides = (self._count, *tensor.shape), (whole.shape[1], *tensor.stride())
         return whole.as_strided(shape, strides, tensor.storage_offset())
 

@@ -123,18 +123,18 @@ def counters(d, x):
 PATTERNS = {  # with their shares
     linear: 34,
     normed_linear: 9,
-    residual: 8,
-    shared_input: 13,
+    residual: 10,
+    shared_input: 16,
     gated_mlp: 7,
-    gathered_experts: 7,
-    sorted_experts: 3,
+    gathered_experts: 5,
+    sorted_experts: 2,
     quant_experts: 1,
-    attention: 13,
+    attention: 11,
     counters: 5,
 }
+NARROW = {gathered_experts, sorted_experts}  # wider, their shadows would take gigabytes
 
 
-def add_pattern(d, x):
-    pattern = d.weighted(PATTERNS)
+def add_pattern(d, pattern, x):
     with _written_by(d, pattern):
         return pattern(d, x)

@@ -31,6 +31,7 @@ def searching():
         gc.set_threshold(50_000)
         undo(gc.unfreeze)
         gc.freeze()
+        enter(torch._dynamo.config.patch(_DYNAMO_SETTINGS))
         for target, replacement in _SHORT_CUTS.items():
             enter(mock.patch(target, replacement, create=True))
         yield
@@ -43,7 +44,18 @@ def quiet():
         yield
 
 
+_DYNAMO_SETTINGS = dict.fromkeys(
+    ("log_compilation_metrics", "record_runtime_overhead", "run_gc_after_compile"), False
+)
+
+
+def _bypass_cache(*_):
+    raise torch._subclasses.fake_tensor._BypassDispatchCache("symbolic")
+
+
 _SHORT_CUTS = {
+    # An op on dynamic sizes is cached for one trace only, at more cost than it saves here.
+    "torch._subclasses._fake_tensor_utils._CacheKeyState.convert_sym_int": _bypass_cache,
     # Dynamo flushes the CPU's caches to time its guards, which is a third of a small compilation.
     "torch._dynamo.guards.profile_guard_manager": lambda *_: 0.0,
     # Every fake tensor asks, and with ModelOpt imported each answer loads a library.
