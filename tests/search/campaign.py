@@ -21,7 +21,7 @@ def run_seed(seed, shrinks=True):
         record = {
             "seed": seed,
             "tracers": verdict.tracers,
-            "origins": program.origins,
+            "origins": sorted({*program.patterns, *program.origins}),
             "layers": sorted({x["format"] for report in verdict.reports for x in report["layers"]}),
             "fusions": sorted({name for entry in fused for name in entry["fusions"]}),
             "seconds": round(time.process_time() - start, 3),

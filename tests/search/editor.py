@@ -29,7 +29,8 @@ def observe(program):
     module = load(program.source())
     model = new_model(module)
     given = dict(zip(program.parameters, arguments(module, 0, program.sizes[0]), strict=True))
-    stored = {line.target: getattr(model, line.target[5:]) for line in program.state}
+    names = (line.target for line in program.state if line.target)
+    stored = {name: getattr(model, name.removeprefix("self.")) for name in names}
     found = [(name, value, 0) for name, value in (given | stored).items()]
     scope = {**vars(module), **given, "self": model}
     for position, line in enumerate(program.body):
@@ -100,17 +101,16 @@ class Editor(Chooser):
         self.program.inputs.append(self.line(f"{name} = {expression}"))
         return name
 
-    def stored(self):
-        """The index and the tensor's expression of a line that makes a buffer.
+    def buffers(self):
+        """The index and the tensor's expression of each line that makes a buffer.
 
         ModelOpt's weights and ranges are not among them, since a rewrite packs those for good.
         """
-        found = [
+        return [
             (index, line.expression.removeprefix("nn.Buffer(")[:-1])
             for index, line in enumerate(self.program.state)
             if line.expression.startswith("nn.Buffer(") and "calibrated" not in line.code
         ]
-        return self.pick(*found)
 
     def zero_when_traced(self):
         """An integer that is 0 in the first call only: an argument's value, or its size."""

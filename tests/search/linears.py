@@ -56,7 +56,12 @@ def plain(d, x, format):
     if d.maybe(0.2):
         y = _product(d, d.let(f"{x}.float()"), d.let(f"{w} {before}"), PRODUCTS[:4:3])
         return d.let(f"({y} {after}).to({d.dtype})")
-    return d.let(f"{_product(d, x, d.let(f'({w} {before}).to({d.dtype})'))} {after}")
+    y = _product(d, x, d.let(f"({w} {before}).to({d.dtype})"))
+    if d.maybe(0.25):
+        bias = f"+ {d.buffer('bias', f'torch.randn({d.width})')}" if d.maybe(0.6) else ""
+        y = d.let(f"{y}.float() {after} {bias}")
+        return d.let(f"{y}.to({d.dtype})")
+    return d.let(f"{y} {after}")
 
 
 def _call_layer(d, x, weight, wrapper="{}"):

@@ -1,6 +1,7 @@
 """Edits that make near misses of the patterns. None knows which pattern it is editing."""
 
 import ast
+import itertools
 import re
 
 import torch
@@ -189,7 +190,7 @@ def size_mask(e):
 
 def passed_in(e):
     """A stored tensor becomes an argument, perhaps with a dynamic length."""
-    index, expression = e.stored()
+    index, expression = e.pick(*e.buffers())
     if e.maybe(0.6):
         growth = f"{e.pick(1, 8)} * (n - {e.program.sizes[0]})"
         expression = re.sub(
@@ -199,23 +200,38 @@ def passed_in(e):
 
 
 def held_otherwise(e):
-    """A buffer becomes a plain attribute, a parameter or a view of another of its kind."""
-    index, expression = e.stored()
+    """The buffers become plain attributes, or parameters."""
+    holder = e.pick("{}", "{}", "nn.Parameter({}, requires_grad=False)")
+    for index, expression in e.buffers():
+        target = e.program.state[index].target
+        e.program.state[index] = e.line(f"{target} = {holder.format(expression)}")
+
+
+def tied(e):
+    """A buffer becomes another of its kind, or a view of that."""
     state = e.program.state
-    twins = [line.target for line in state[:index] if line.expression == state[index].expression]
-    holders = [expression, f"nn.Parameter({expression}, requires_grad=False)"]
-    holders += [f"nn.Buffer({twin}{view})" for twin in twins for view in ("", "[...]")]
-    state[index] = e.line(f"{state[index].target} = {e.pick(*holders)}")
-    return state[index].target
+    pairs = itertools.combinations((index for index, _ in e.buffers()), 2)
+    a, b = e.pick(*((a, b) for a, b in pairs if state[a].expression == state[b].expression))
+    state[b] = e.line(f"{state[b].target} = nn.Buffer({state[a].target}{e.pick('', '[...]')})")
+
+
+def rescaled(e):
+    """A stored tensor or an argument becomes large or tiny."""
+    stored = {e.program.state[index].target for index, _ in e.buffers()}
+    site = e.site(lambda s: s.is_float and (s.name in stored or s.name in e.program.parameters))
+    lines = e.program.state if site.name in stored else e.program.inputs
+    lines.append(e.line(f"{site.name}.mul_({e.pick(*MAGNITUDES[1:])})"))
 
 
 def changed_state(e):
     """Values stay finite and scales positive, as recognition takes them to be."""
-    name = held_otherwise(e) if e.maybe(0.5) else e.program.state[e.stored()[0]].target
-    (site,) = [site for site in e.sites if site.name == name]
-    changes = ["{0}.copy_({0}.flip(-1))"] if site.value.dim() else []
-    changes += ["{0}.mul_(2)", "{0}.data.add_(1)"] if site.value.itemsize > 1 else []
-    e.program.changes.append(e.line(e.pick(*changes).format(name)))
+    stored = {e.program.state[index].target for index, _ in e.buffers()}
+    for site in (site for site in e.sites if site.name in stored):
+        changes = ["{0}.copy_({0}.float().flip(-1))"] if site.value.dim() else []
+        changes += ["{0}.mul_(2)", "{0}.data.add_(1)"] if site.value.itemsize > 1 else []
+        e.program.changes.append(e.line(e.pick(*changes).format(site.name)))
+    if e.maybe(0.6):
+        held_otherwise(e)
 
 
 def alias(e):
@@ -275,15 +291,17 @@ MUTATIONS = {  # with their shares
     cast: 6,
     recast: 3,
     scale_or_bias: 12,
-    dynamic_integer: 7,
+    dynamic_integer: 6,
     dynamic_literal: 2,
     other_literal: 4,
-    size_mask: 4,
+    size_mask: 3,
     passed_in: 4,
-    held_otherwise: 2,
+    rescaled: 6,
+    held_otherwise: 1,
+    tied: 2,
     changed_state: 6,
     alias: 5,
-    write: 18,
+    write: 14,
     second_reader: 3,
     keyword: 12,
     swapped_operands: 2,

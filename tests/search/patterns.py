@@ -136,5 +136,6 @@ NARROW = {gathered_experts, sorted_experts}  # wider, their shadows would take g
 
 
 def add_pattern(d, pattern, x):
+    d.program.patterns.append(pattern.__name__)
     with _written_by(d, pattern):
         return pattern(d, x)

@@ -80,6 +80,7 @@ class Program:
     outputs: list = field(default_factory=list)
     sizes: list = field(default_factory=list)
     options: dict = field(default_factory=dict)
+    patterns: list = field(default_factory=list)  # the names of those that it was composed of
 
     def copy(self):
         return Program(**{name: part.copy() for name, part in vars(self).items()})

@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import logging
+import traceback
 import warnings
 from unittest import mock
 
@@ -58,6 +59,10 @@ _SHORT_CUTS = {
     "torch._subclasses._fake_tensor_utils._CacheKeyState.convert_sym_int": _bypass_cache,
     # Dynamo flushes the CPU's caches to time its guards, which is a third of a small compilation.
     "torch._dynamo.guards.profile_guard_manager": lambda *_: 0.0,
+    # Stack traces and settings are recorded only for logs.
+    "torch.utils._traceback.CapturedTraceback.summary": lambda _: traceback.StackSummary(),
+    "torch._dynamo.utils._get_dynamo_config_for_logging": lambda: None,
+    "torch._dynamo.utils._scrubbed_inductor_config_for_logging": lambda: None,
     # Every fake tensor asks, and with ModelOpt imported each answer loads a library.
     "torch.cuda.is_available": functools.cache(torch.cuda.is_available),
 }

@@ -46,7 +46,7 @@ def _smaller(program):
     for line in program.body:
         if line.target and [line.target] != program.outputs:
             yield _with(program, outputs=[line.target])
-    for section in ("changes", "inputs", "body"):
+    for section in ("changes", "inputs", "body", "state"):
         lines = getattr(program, section)
         for i in reversed(range(len(lines))):
             yield _with(program, **{section: lines[:i] + lines[i + 1 :]})
@@ -91,10 +91,9 @@ def _pruned(program):
             body.insert(0, line)
     program = _with(program, body=body)
     stored = {line.target for line in program.state + program.inputs} - {None, *program.outputs}
-    unread = {name for name in stored if not any(line.reads(name) for line in program.lines)}
-    program.state = [line for line in program.state if line.target not in unread]
-    program.inputs = [line for line in program.inputs if line.target not in unread]
-    return program
+    readers = body + [line for line in program.state if line.target]
+    unread = {name for name in stored if not any(line.reads(name) for line in readers)}
+    return _without(program, lambda line: any(whole(name).match(line.code) for name in unread))
 
 
 def _inlined(program):
