@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils.logging import tqdm
 
+from fp4pass.integrations import linear_attention
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import bypasses, files, inventory, planning, schemes, spreading
 from fp4pass.loading.files import Folder, Stored
@@ -96,6 +97,7 @@ def _load(
         parts = inventory.listing({".".join(name.split(".")[:2]) for name in found.unused})
         kind, count = type(model).__name__, len(found.unused)
         log.warning("fp4pass: %s does not use %d tensors under %s", kind, count, parts)
+    linear_attention.bind(model)
     model.name_or_path = model.config.name_or_path = folder.source
     return model
 

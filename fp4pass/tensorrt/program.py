@@ -12,6 +12,7 @@ from torch.export.graph_signature import OutputKind
 from fp4pass import ops, torch_private
 from fp4pass.graph.inputs import ProgramInputs
 from fp4pass.graph.nodes import value
+from fp4pass.integrations import linear_attention
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import Arch
 from fp4pass.preferences import Preferences
@@ -45,7 +46,7 @@ class Program:
 
 def trace(model: nn.Module, args: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
     try:
-        with torch.no_grad():
+        with torch.no_grad(), linear_attention.unbound(model):  # its ops have no converters
             return torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
     except Error:
         raise

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fp4pass.integrations import linear_attention
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.layouts import CHECKPOINT
 from fp4pass.lowering.targets import Target
@@ -47,4 +48,5 @@ def prepack(model: Model, **options: Any) -> Model:
     for layer, preferences, layout in decisions:
         layer.preferences = preferences.encode()
         layer.set_layout(layout)
+    linear_attention.bind(model)
     return model

@@ -54,9 +54,11 @@ def quantize(model: Model, format: str, ignore: Iterable[str] = ()) -> Model:
             for name in names[module]:
                 model.set_submodule(name, replacement)
     if "transformers" in sys.modules:
+        from fp4pass.integrations import linear_attention
         from fp4pass.loading import quantizer
 
         quantizer.adopt(model)
+        linear_attention.bind(model)
     return model
 
 

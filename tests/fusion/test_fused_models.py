@@ -16,6 +16,7 @@ from tests.support.tracing import both_tracers, check
 
 ATTENTION = ["q_proj k_proj v_proj: shared_input norm", "o_proj: residual"]
 MLP = ["up_proj gate_proj: activation norm", "down_proj: residual"]
+BOUND = ["linear_attn: causal_conv", "linear_attn: delta_rule"]
 LINEAR_ATTENTION = [
     "in_proj_qkv in_proj_z in_proj_b in_proj_a: shared_input norm",
     "out_proj: residual",
@@ -46,7 +47,7 @@ def launches(found):
     ("family", "expected"),
     [
         pytest.param("qwen3", ATTENTION + MLP, marks=pytest.mark.quick),
-        ("qwen3_5_text", LINEAR_ATTENTION + MLP + ATTENTION + MLP),
+        ("qwen3_5_text", BOUND + LINEAR_ATTENTION + MLP + ATTENTION + MLP),
         ("gpt_oss", ATTENTION),
     ],
 )

@@ -29,18 +29,20 @@ _SIZES = {
 }
 _MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 _SHARED_EXPERT = {**_MOE, "num_experts": 4, "shared_expert_intermediate_size": 32}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 _FAMILIES = {
     "llama": {"attention_bias": True},
     "phi3": {},
     "qwen3": {},
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "num_hidden_layers": 2,
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-    },
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_next": {**_DELTA_NET, **_SHARED_EXPERT},
     "gemma4_text": {
         "enable_moe_block": True,
         "num_experts": 4,

@@ -1,0 +1,1 @@
+"""Bindings to other libraries. Each is imported only when it is used."""
