@@ -26,6 +26,12 @@ def _e2m1_pairs() -> Tensor:
 
 
 _E2M1_PAIRS = _e2m1_pairs()
+_E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float()
+
+
+def _look_up(table: Tensor, codes: Tensor) -> Tensor:
+    """`table[codes]` for bytes on the CPU. `gather` uses all cores, and `index_select` only one."""
+    return table.expand(*codes.shape[:-1], -1).gather(-1, codes.long())
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:
@@ -40,12 +46,16 @@ def divide(x: Tensor, divisor: float) -> Tensor:
 def decode_e2m1(data: Tensor) -> Tensor:
     """uint8 [..., K/2] to float32 [..., K]."""
     if data.is_cpu:
-        pairs = _E2M1_PAIRS.index_select(0, data.flatten().int())
-        return pairs.view(torch.float32).view(*data.shape[:-1], 2 * data.shape[-1])
+        return _look_up(_E2M1_PAIRS, data).view(torch.float32)
     # A table would be a copy from the host, which a CUDA graph cannot capture. Moved to the same
     # fields of an E4M3 byte, a code reads 2^6 too small: the exponent biases are 1 and 7.
     codes = torch.stack((data & 15, data >> 4), -1).flatten(-2)
     return ((codes & 8) << 4 | (codes & 7) << 2).view(torch.float8_e4m3fn).float() * 2.0**6
+
+
+def decode_e4m3(data: Tensor) -> Tensor:
+    """E4M3 to float32. On the CPU, a table is several times faster than torch's cast."""
+    return _look_up(_E4M3_VALUES, data.view(torch.uint8)) if data.is_cpu else data.float()
 
 
 def round_e2m1(x: Tensor) -> Tensor:
@@ -81,20 +91,23 @@ def ceil_e8m0(x: Tensor) -> Tensor:
 
 
 def _scale_elements(values: Tensor, format: Format, scale: Tensor) -> Tensor:
-    """[N, K] `values`, each times the scale of its block."""
+    """Multiply each of [N, K] `values` by the scale of its block. Overwrites `values`."""
     n, k = values.shape
     if format.block_k is None or format.block_n is None:
-        return values * scale.reshape(-1, 1)
+        return values.mul_(scale.reshape(-1, 1))
     if format.block_n == 1:
-        return (values.reshape(n, -1, format.block_k) * scale[..., None]).flatten(1)
+        return values.reshape(n, -1, format.block_k).mul_(scale[..., None]).flatten(1)
     rows = scale.repeat_interleave(format.block_n, 0)[:n]
-    return values * rows.repeat_interleave(format.block_k, 1)[:, :k]
+    if k % format.block_k:
+        return values.mul_(rows.repeat_interleave(format.block_k, 1)[:, :k])
+    return values.reshape(n, -1, format.block_k).mul_(rows[..., None]).flatten(1)
 
 
 def dequantize(weight: Projection) -> Tensor:
     """A dense projection's real weights, as float32 [N, K]."""
-    values = decode_e2m1(weight.data) if weight.format.bits == 4 else weight.data.float()
-    values = _scale_elements(values, weight.format, decode_scale(weight.untiled().scale))
+    values = (decode_e2m1 if weight.format.bits == 4 else decode_e4m3)(weight.data)
+    scale = (decode_e4m3 if weight.format == NVFP4 else decode_scale)(weight.untiled().scale)
+    values = _scale_elements(values, weight.format, scale)
     if weight.global_scale is None:
         return values
     return values.mul_(weight.global_scale.reshape(-1, 1))

@@ -4,7 +4,7 @@ All arithmetic is float32, and the result is rounded once to the input's type. R
 contiguous before they are summed, since torch orders a sum by its operand's strides.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from fp4pass.kernels.operands import Experts, Projection
 
 OSS_ALPHA = 1.702
 OSS_LIMIT = 7.0
+_CPU_CHUNK = 1 << 20  # weights that are expanded at a time, so that they stay in the cache
 
 
 def _swiglu_oss(gate: Tensor, up: Tensor) -> Tensor:
@@ -47,9 +48,34 @@ def linear(x: Tensor, weight: Projection, scheme: str = "16bit") -> Tensor:
 
 def product(x: Tensor, weight: Projection) -> Tensor:
     """Float32 [M, K] to float32 [M, N]."""
-    bias = None if weight.bias is None else weight.bias.float()
-    with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x.contiguous(), dequantize(weight), bias)
+    if torch.is_autocast_enabled(x.device.type):
+        with torch.autocast(x.device.type, enabled=False):
+            return product(x, weight)
+    x = x.contiguous()
+    parts = [
+        F.linear(x, dequantize(part), None if part.bias is None else part.bias.float())
+        for part in _row_chunks(weight)
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _row_chunks(weight: Projection) -> Iterator[Projection]:
+    """A large weight on the CPU as several with fewer outputs, and any other as it is."""
+    block = weight.format.block_n or 1
+    step = max(1, _CPU_CHUNK // weight.k // block) * block
+    if step >= weight.n or not weight.data.is_cpu:
+        yield weight
+        return
+    format, data, scale, factor, _, bias, _ = weight.untiled()
+    for start in range(0, weight.n, step):
+        rows, blocks = slice(start, start + step), slice(start // block, (start + step) // block)
+        yield Projection(
+            format,
+            data[rows],
+            scale[blocks] if format.block_n else scale,
+            factor[rows] if factor is not None and factor.numel() > 1 else factor,
+            bias=None if bias is None else bias[rows],
+        )
 
 
 def experts(

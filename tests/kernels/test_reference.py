@@ -37,6 +37,20 @@ def test_strides_change_no_bit(op):
     assert torch.equal(OPS[op](by_columns, weight), OPS[op](by_columns.contiguous(), weight))
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("global_scale", [None, 0.3, torch.linspace(1, 2, 300)], ids=["", "1", "N"])
+def test_a_weight_expanded_in_chunks_is_the_same_weight(format, global_scale, monkeypatch):
+    monkeypatch.setattr(reference, "_CPU_CHUNK", 70 * K)
+    weight, bias = random_weight(format, 300, K, global_scale=global_scale), torch.randn(300)
+    actual = reference.linear(torch.eye(K), projection(weight, bias))
+    assert torch.equal(actual, weight.dequantize().T + bias)
+
+
+def test_the_table_of_e4m3_values_is_torchs_cast():
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).view(16, 16).T
+    assert torch.equal(codec.decode_e4m3(codes).view(torch.int32), codes.float().view(torch.int32))
+
+
 def many_ties(scale):
     """In bf16 a value is often an exact fraction of its block's largest."""
     return (scale * torch.randn(256, K)).bfloat16()
