@@ -16,6 +16,12 @@ from rich.text import Text
 from fp4pass.lowering.choice import Choice, Step
 from fp4pass.lowering.problem import Evidence
 
+_EVIDENCE: dict[Evidence, str] = {
+    "executed": "fp4pass's tests have run this kernel on this architecture and checked its results",
+    "compiled": "the tests build this kernel for this architecture, but have not run it there",
+    "declared": "this kernel is meant to work on this architecture, but is untested there",
+}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -72,10 +78,17 @@ class Report:
             Text(title, style="bold"),
             *([self._table()] if self._layers else []),
             *_section("Fused", _fold(list(map(_fusion_row, self._fused)))),
+            *_section("Evidence", self._legend()),
             *_section("Not used", self._rejections()),
             *_section("Left as they were", _fold(self._skipped)),
             *_section("Hints", [(hint,) for hint in self._hints()]),
         )
+
+    def _legend(self) -> list[tuple[str, str]]:
+        """What each mark of evidence in this report means."""
+        shown = {step.evidence for layer in self._layers for step in layer.choice.steps}
+        shown |= {fusion.evidence for fusion in self._fused if fusion.evidence}
+        return [(mark, meaning) for mark, meaning in _EVIDENCE.items() if mark in shown]
 
     def _rejections(self) -> list[tuple[str, str]]:
         """Each reason once, with the kinds of layer that it holds for unless that is all."""

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,13 @@ from fp4pass.parallel import ranks
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_FORMAT = "nvfp4"
 _CPU = torch.device("cpu")
+# By default an answer stops at the first end of a sentence within this range of lengths.
+_DEFAULT_LENGTHS = range(64, 129)
+_SENTENCE_END = re.compile(r"([^\d\s][.!?]['\")*]*|[\u3002\uff01\uff1f])\s*$")  # "1." is not one
+
+
+class _SentenceEndedError(Exception):
+    """Leaves a decoding loop early."""
 
 
 class Decoding(str, enum.Enum):
@@ -48,7 +56,14 @@ def run(
         str | None,
         typer.Option(metavar="FORMAT", help=f"Round a 16-bit model to {', '.join(FORMATS)}."),
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 64,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help=f"The longest answer. By default {_DEFAULT_LENGTHS[0]} tokens, and then the rest "
+            f"of the sentence, up to {_DEFAULT_LENGTHS[-1]}.",
+        ),
+    ] = None,
     compile: Annotated[
         bool | None,
         typer.Option(help="Compile the decode step. By default only on a GPU, with CUDA graphs."),
@@ -95,10 +110,10 @@ def run(
                 raise Error(f"{type(network).__name__} is not a causal language model")
             tokenizer = _tokenizer(model, network.config)
             if quantize is not None:
-                with _status(f"Quantizing to {quantize}"):
-                    fp4pass.prepack(fp4pass.quantize(network, quantize), **given)
+                _quantize(network, quantize, given)
             device = network.device
-            ids = _encode(tokenizer, prompt, max_new_tokens, network.config).to(device)
+            ids = _encode(tokenizer, prompt).to(device)
+            lengths = _answer_lengths(ids.shape[1], max_new_tokens, network.config)
             show(planning.report(network, network.dtype, options.target(device)))
 
         if compile is None:
@@ -113,7 +128,7 @@ def run(
         for gpu in _devices(network) - {_CPU}:
             torch.cuda.reset_peak_memory_stats(gpu)
         print(f"\n> {printable(prompt)}\n", flush=True)
-        speed = _answer(network, tokenizer, ids, max_new_tokens, decoder, compile, options.fusions)
+        speed = _answer(network, tokenizer, ids, lengths, decoder, compile, options.fusions)
         whose = "" if mesh is None else f" of rank 0 of {mesh.size()}"
         print(
             f"\n\n{speed}, {'compiled' if compile else 'eager'}; memory{whose}: {_memory(network)}"
@@ -139,6 +154,17 @@ def _hide_progress_bars() -> None:
     logging.disable_progress_bar()
 
 
+def _quantize(model: Any, format: str, options: dict[str, Any]) -> None:
+    before = planning.weight_bytes(model)
+    with _status(f"Quantizing to {format}"):
+        fp4pass.prepack(fp4pass.quantize(model, format), **options)
+    after = planning.weight_bytes(model)
+    print(
+        f"Quantized to {format}: the weights went from {_mib(before)} to {_mib(after)}, "
+        f"of which {_mib(after - planning.packed_bytes(model))} are not quantized\n"
+    )
+
+
 def _tokenizer(source: str, config: Any) -> Any:
     from transformers import AutoTokenizer
 
@@ -154,7 +180,7 @@ def _tokenizer(source: str, config: Any) -> Any:
     return tokenizer
 
 
-def _encode(tokenizer: Any, prompt: str, max_new_tokens: int, config: Any) -> Tensor:
+def _encode(tokenizer: Any, prompt: str) -> Tensor:
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
         tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
@@ -163,20 +189,28 @@ def _encode(tokenizer: Any, prompt: str, max_new_tokens: int, config: Any) -> Te
     ids = tokens["input_ids"]
     if not ids:
         raise Error("the prompt is empty")
+    return torch.tensor([ids])
+
+
+def _answer_lengths(prompt_length: int, max_new_tokens: int | None, config: Any) -> range:
+    """The lengths at which the end of a sentence stops the answer. The last stops it anyway."""
+    lengths = range(max_new_tokens, max_new_tokens + 1) if max_new_tokens else _DEFAULT_LENGTHS
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if limit and len(ids) + max_new_tokens > limit:
+    if not limit:
+        return lengths
+    if prompt_length + lengths[0] > limit:
         raise Error(
-            f"a prompt of {len(ids)} tokens and {max_new_tokens} new ones exceed "
+            f"a prompt of {prompt_length} tokens and {lengths[0]} new ones exceed "
             f"the model's context of {limit}; lower --max-new-tokens"
         )
-    return torch.tensor([ids])
+    return range(lengths.start, min(lengths.stop, limit - prompt_length + 1))
 
 
 def _answer(
     model: Any,
     tokenizer: Any,
     ids: Tensor,
-    max_new_tokens: int,
+    lengths: range,
     decoder: Decoding,
     compile: bool,
     fusions: Sequence[str] | None,
@@ -189,7 +223,7 @@ def _answer(
     times: list[float] = []
     shown = 0
 
-    def flush(final: bool = False) -> None:
+    def flush(final: bool = False) -> str:
         nonlocal shown
         text = tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -197,6 +231,7 @@ def _answer(
         if final or not text.endswith("\ufffd"):  # else the rest of a character is yet to come
             print(printable(text[shown:]), end="", flush=True)
             shown = len(text)
+        return text
 
     def emit(token: int) -> None:
         tokens.append(token)
@@ -204,12 +239,15 @@ def _answer(
         if len(tokens) == warm_up:
             status.stop()
         if len(tokens) >= warm_up:
-            flush()
+            text = flush()
+            if len(tokens) in lengths[:-1] and _SENTENCE_END.search(text):
+                raise _SentenceEndedError
 
     ahead = decoder is Decoding.loop
     with _status("Compiling" if compile else "Reading the prompt") as status:
         decode = generation.through_loop if ahead else generation.through_generate
-        decode(model, ids, max_new_tokens, compile, fusions, emit)
+        with contextlib.suppress(_SentenceEndedError):
+            decode(model, ids, lengths[-1], compile, fusions, emit)
     flush(final=True)
     # The loop hands over each token but the last after starting the next.
     steady = times[warm_up - 1 : -1 if ahead else None]
@@ -223,9 +261,13 @@ def _devices(model: Any) -> set[torch.device]:
     return {tensor.device for tensor in (*model.parameters(), *model.buffers())}
 
 
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
 def _memory(model: Any) -> str:
-    text = f"weights {planning.weight_bytes(model) / 2**20:,.1f} MiB"
+    text = f"weights {_mib(planning.weight_bytes(model))}"
     if not (gpus := sorted(_devices(model) - {_CPU}, key=lambda gpu: gpu.index)):
         return f"{text} on the CPU"
     peaks = [(torch.cuda.max_memory_allocated(g), torch.cuda.get_device_name(g)) for g in gpus]
-    return f"{text}, peak " + ", ".join(f"{peak / 2**20:,.1f} MiB on {gpu}" for peak, gpu in peaks)
+    return f"{text}, peak " + ", ".join(f"{_mib(peak)} on {gpu}" for peak, gpu in peaks)

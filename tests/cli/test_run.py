@@ -15,6 +15,7 @@ from fp4pass import load
 from fp4pass.cli import app
 from fp4pass.cli.terminal import printable
 from tests.support.checkpoints import write
+from tests.support.helpers import random_weight
 
 PROMPT = "w5 w9 w2"
 
@@ -77,10 +78,51 @@ def test_quantize_and_options(tmp_path):
     folder = add_tokenizer(tmp_path / "twin")
     out = run(folder, "--quantize", "MXFP4", "--no-compile", "--allowed-backends", "reference")
     assert re.search(r"q_proj +linear +mxfp4 +1\+ +reference", out)
+    sizes = re.search(r"to mxfp4: the weights went from (\S+) MiB to (\S+) MiB", out).groups()
+    assert float(sizes[0]) > float(sizes[1]) and f"memory: weights {sizes[1]} MiB" in out
     model = fp4pass.quantize(fp4pass.load(folder), "mxfp4")
     for module in model.modules():
         module.preferences = "allowed_backends=reference"
     assert f"\n{answer(model)}\n" in out
+
+
+@pytest.mark.parametrize(
+    ("ends", "flags", "length"),
+    [
+        ({10: "so.", 66: "2.", 70: "so.", 80: "so."}, [], 70),
+        ({}, [], 128),
+        ({70: "so."}, ["--max-new-tokens", "68"], 68),
+        ({70: "so."}, ["--max-new-tokens", "90"], 90),
+    ],
+)
+def test_only_an_answer_without_a_limit_stops_at_the_end_of_a_sentence(
+    tmp_path, monkeypatch, ends, flags, length
+):
+    def count(model, prompt, max_new_tokens, compile, fusions, emit):
+        for token in range(1, max_new_tokens + 1):
+            emit(token)
+
+    def decode(self, tokens, **_):
+        return " ".join(ends.get(token, "and") for token in tokens)
+
+    monkeypatch.setattr("fp4pass.cli.generation.through_generate", count)
+    monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "decode", decode)
+    write(tmp_path)
+    command = ["run", str(add_tokenizer(tmp_path)), "--no-compile", *flags]
+    assert f"\n{length} tokens at" in CliRunner().invoke(app, command).stdout
+
+
+def test_the_report_explains_only_the_evidence_that_it_shows():
+    layer = fp4pass.QuantLinear(random_weight("nvfp4", 128, 128))
+    x = torch.zeros(1, 128, dtype=torch.bfloat16)
+    for target, marks in (("sm90", ["executed"]), ("sm120", ["compiled"])):
+        text = str(
+            fp4pass.explain(
+                layer, x, target=target, allowed_backends=["direct"], assume_installed=True
+            )
+        )
+        legend = text.partition("\nEvidence\n")[2].partition("\n\n")[0]
+        assert [line.split()[0] for line in legend.splitlines()] == marks
 
 
 def test_run_refuses(tmp_path):
