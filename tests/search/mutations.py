@@ -141,13 +141,16 @@ def scale_or_bias(e):
     site = _float_site(e)
     if e.maybe(0.4):
         site = e.site(lambda site: site.name in e.program.outputs and site.is_float)
-    dtype, magnitude = e.pick(*FLOATS, torch.float32, torch.float32), e.pick(*MAGNITUDES)
-    shape = e.pick((), tuple(site.value.shape[-1:]))
+    operator = e.pick("*", "*", "/", "+", "+", "+", "-")
+    is_bias = operator in "+-"
+    dtype = torch.float32 if e.maybe(0.5) else e.pick(*FLOATS)
+    magnitude = e.pick(*(m for m in MAGNITUDES if m >= 1 or not is_bias))
+    shape = tuple(site.value.shape[-1:]) if e.maybe(0.8 if is_bias else 0.4) else ()
     operand = f"(torch.rand({shape}, dtype={dtype}) + 1) * {magnitude}"
-    operand = magnitude if e.maybe(0.15) else e.buffer(operand)
-    widened = e.pick("{v}", f"{{v}}.to({dtype})", f"{{v}}.to({dtype})")
-    result = f"{widened} {e.pick('*', '*', '/', '+', '+', '-')} {operand}"
-    e.replace(site, f"({result}).to({site.value.dtype})" if e.maybe(0.3) else result)
+    operand = magnitude if e.maybe(0.1) else e.buffer(operand)
+    widened = f"{{v}}.to({dtype})" if e.maybe(0.8) else "{v}"
+    result = f"{widened} {operator} {operand}"
+    e.replace(site, f"({result}).to({site.value.dtype})" if e.maybe(0.2) else result)
 
 
 def dynamic_integer(e):

@@ -29,6 +29,12 @@ def noise_level(dtype):
     return torch.finfo(dtype).eps + LONGEST_SUM**0.5 * torch.finfo(accumulator).eps / 2
 
 
+def safe_range(dtype):
+    """Above this a value overflows, or a sum of such values does in some order of its terms."""
+    accumulator = torch.promote_types(dtype, torch.float32)
+    return min(torch.finfo(dtype).max, torch.finfo(accumulator).max / LONGEST_SUM)
+
+
 class Shadows(TorchDispatchMode):
     def __init__(self, samples):
         super().__init__()
@@ -93,11 +99,8 @@ class Shadows(TorchDispatchMode):
         for output, samples in zip(outputs, zip(*runs, strict=True), strict=True):
             if _is_shadowed(output.dtype) and output.numel() and samples[0].shape == output.shape:
                 stacked = _widened(torch.stack(samples))
-                if output.dtype in ROUNDED:
-                    stacked = self._moved(stacked, output.dtype)
-                    overflows = stacked[1:].abs() > torch.finfo(output.dtype).max
-                    stacked[1:] *= torch.where(overflows, torch.inf, 1)
-                self._view(output).copy_(stacked)
+                rounds = output.dtype in ROUNDED
+                self._view(output).copy_(self._moved(stacked, output.dtype) if rounds else stacked)
 
     def _moved(self, samples, dtype):
         """Below the normal range, a rounding is a fixed step, but never more than the value."""
@@ -105,7 +108,9 @@ class Shadows(TorchDispatchMode):
         relative = (level * torch.finfo(dtype).tiny / samples.abs()).clamp_(level, 1)
         noise = torch.empty(samples.shape).uniform_(-1, 1, generator=self._generator)
         noise[0] = 0
-        return relative.mul_(noise).add_(1).mul_(samples)
+        moved = relative.mul_(noise).add_(1).mul_(samples)
+        moved[1:] *= torch.where(moved[1:].abs() > safe_range(dtype), torch.inf, 1)
+        return moved
 
     def _has(self, tensor):
         return tensor.dtype in self._storages.get(tensor.untyped_storage(), ())
