@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 
 import pytest
 import torch
@@ -16,6 +17,42 @@ gc.set_threshold(50_000)
 # pytest gives a handler to each logger that does not propagate, and torch then prints every graph.
 _trace_log = logging.getLogger("torch.__trace")
 _trace_log.propagate, _trace_log.disabled, _trace_log.handlers = True, True, []
+
+# What a test can be skipped for want of, as patterns of the reasons given. FP4PASS_TEST_REQUIRE
+# lists the kinds that the machine should have, with commas, and makes such a skip a failure.
+MISSING = {
+    "data": r"no test data",
+    "tools": r"needs g\+\+|needs Triton|no NVRTC",
+    "extras": r"could not import|is not installed|needs .*(extra|test-sources)",
+}
+REQUIRED = [kind for kind in os.environ.get("FP4PASS_TEST_REQUIRE", "").split(",") if kind]
+
+
+def pytest_configure():
+    if unknown := set(REQUIRED) - set(MISSING):
+        raise pytest.UsageError(f"FP4PASS_TEST_REQUIRE takes {list(MISSING)}, not {unknown}")
+
+
+def is_forbidden_skip(reason, required):
+    return any(re.search(MISSING[kind], reason) for kind in required)
+
+
+def _fail_if_forbidden_skip(report):
+    if report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if is_forbidden_skip(reason, REQUIRED):
+            report.outcome, report.longrepr = "failed", f"FP4PASS_TEST_REQUIRE forbids: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_forbidden_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_forbidden_skip((yield))
 
 
 def pytest_collection_modifyitems(items):
