@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from fp4pass.kernels.errors import Error
 from fp4pass.lowering import advice
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.choice import ACTIVATION_MODES, Choice, first_offer
+from fp4pass.lowering.layouts import CHECKPOINT
 from fp4pass.lowering.problem import Offer, Problem, Refusal, Sizes
 from fp4pass.lowering.targets import CPU, Target
 
@@ -92,8 +94,12 @@ class Preferences:
         assert not isinstance(chosen, Refusal)
         return chosen
 
-    def layout(self, problem: Problem, target: Target) -> str:
-        """The layout to pack a layer's weights in."""
+    def layout(self, problems: Iterable[Problem], target: Target) -> str:
+        """The layout to pack a layer's weights in: the checkpoint's, if its problems disagree."""
+        wanted = {self._best_layout(problem, target) for problem in problems}
+        return wanted.pop() if len(wanted) == 1 else CHECKPOINT
+
+    def _best_layout(self, problem: Problem, target: Target) -> str:
         target = advice.proven(*self._question(problem, target))
         return advice.best_layout(*self._question(problem, target))
 

@@ -9,6 +9,7 @@
     layers       the packed replacement for one module
     bypasses     model code that would read a packed weight itself
     planning     the choice for each packed layer, without tracing
+    split        the model's own tensor-parallel plan, as a cut for each layer
     shards       one rank's part of a model that is split over processes
     spreading    whole layers over the GPUs of one process
     quantizer    the hook through which transformers loads everything else

@@ -14,7 +14,7 @@ from transformers.utils.logging import tqdm
 
 from fp4pass.integrations import linear_attention
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import bypasses, files, inventory, planning, schemes, spreading
+from fp4pass.loading import bypasses, files, inventory, planning, schemes, split, spreading
 from fp4pass.loading.files import Folder, Stored
 from fp4pass.loading.layers import Layer, naming, slots
 from fp4pass.loading.quantizer import PackedConfig, resize
@@ -23,9 +23,8 @@ from fp4pass.loading.skeleton import Skeleton
 from fp4pass.loading.spreading import Placement
 from fp4pass.lowering.targets import CPU, Arch, Target, arch_of
 from fp4pass.options import Options
-from fp4pass.parallel import ranks, split
+from fp4pass.parallel import ranks
 from fp4pass.report import Report
-from fp4pass.weights.packing import best_layout
 
 log = logging.getLogger("fp4pass")
 
@@ -166,7 +165,7 @@ def _install(
 ) -> None:
     packed = layer.build(model.get_submodule(layer.name), device, dtype, options.preferences)
     with naming(layer.name):
-        packed.set_layout(best_layout(packed, dtype, target, options.preferences))
+        packed.set_layout(options.preferences.layout(packed.problems(dtype), target))
     model.set_submodule(layer.name, packed)
 
 

@@ -11,9 +11,9 @@ from fp4pass.kernels.operands import Format
 from fp4pass.loading import experts, layouts
 from fp4pass.loading.files import Stored
 from fp4pass.loading.layers import Layer
+from fp4pass.loading.split import Split
 from fp4pass.parallel.collectives import Link
 from fp4pass.parallel.cuts import Axis
-from fp4pass.parallel.split import Split
 
 _OF_ONE_EXPERT = re.compile(r"\.(\d+)\.\w+\.(weight|bias)$")
 

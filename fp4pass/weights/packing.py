@@ -7,20 +7,11 @@ from torch import nn
 
 from fp4pass.integrations import linear_attention
 from fp4pass.kernels.errors import Error
-from fp4pass.lowering.layouts import CHECKPOINT
-from fp4pass.lowering.targets import Target
 from fp4pass.options import Options
 from fp4pass.preferences import Preferences
 from fp4pass.state import QuantLayer
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def best_layout(
-    layer: QuantLayer, dtype: torch.dtype, target: Target, preferences: Preferences
-) -> str:
-    wanted = {preferences.layout(problem, target) for problem in layer.problems(dtype)}
-    return wanted.pop() if len(wanted) == 1 else CHECKPOINT
 
 
 def prepack(model: Model, **options: Any) -> Model:
@@ -41,7 +32,7 @@ def prepack(model: Model, **options: Any) -> Model:
             dtype = torch.float16 if half else torch.bfloat16
             try:
                 decisions.append(
-                    (layer, preferences, best_layout(layer, dtype, target, preferences))
+                    (layer, preferences, preferences.layout(layer.problems(dtype), target))
                 )
             except Error as error:
                 raise Error(f"{name or type(layer).__name__}: {error}") from None

@@ -8,11 +8,10 @@ from typer.testing import CliRunner
 
 import fp4pass
 from fp4pass.cli import app
-from fp4pass.loading import planning, spreading
+from fp4pass.loading import planning, split, spreading
 from fp4pass.loading.schemes import declaration
 from fp4pass.loading.skeleton import Skeleton
 from fp4pass.lowering.formats import FORMATS
-from fp4pass.parallel import split
 from tests.support.checkpoints import edit_config, logits, packed_layers, write
 from tests.support.helpers import SHARED, needs_shared, relative_error
 
