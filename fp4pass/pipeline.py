@@ -66,6 +66,7 @@ def _once(entries: list[_Entry]) -> list[_Entry]:
 
 def _lower_node(node: fx.Node, options: Options) -> Lowered:
     op, name = ops.CANONICAL[node.target], torch_private.module_path(node)
+    node.args, node.kwargs = nodes.arguments(node), {}
     *operands, input_scheme, preferences = fx.map_arg(node.args, nodes.value)
     call = op.parse(operands)
     problem = call.problem(str(input_scheme))

@@ -6,20 +6,33 @@ The compiler's modules take seconds to import, so each is imported by the functi
 import contextlib
 import functools
 import importlib
+import inspect
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx, nn
-from torch._guards import tracing
+from torch._guards import TracingContext, tracing
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides, dtype
 ADD_TO_EACH = torch.ops.aten._foreach_add_.Scalar
 ASSERT_OP = torch.ops.aten._assert_async.msg
+REQUIRED = inspect.Parameter.empty
+
+
+class Parameter(NamedTuple):
+    """A parameter of an op's schema or of a Python function."""
+
+    name: str
+    default: Any = REQUIRED
+    keyword_only: bool = False
+    is_list: bool = False
+    aliased: bool = False  # `Tensor(a)` or `Tensor(a!)`
+    written: bool = False  # `Tensor(a!)`
 
 
 def _key_bits(*names: str) -> int:
@@ -187,25 +200,47 @@ def operator_name(target: Any) -> str | None:
     return str(target._qualified_op_name) if isinstance(target, OpOverloadPacket) else None
 
 
-def written_arguments(target: Any) -> set[tuple[int, str]] | None:
-    """The position and name of each argument that an op may write to; None without a schema."""
-    if isinstance(target, OpOverloadPacket):
-        overloads = [getattr(target, name) for name in target.overloads()]
-    elif isinstance(target, OpOverload):
-        overloads = [target]
-    else:
-        return None
-    return {
-        (position, argument.name)
-        for overload in overloads
-        for position, argument in enumerate(overload._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    }
+@functools.lru_cache(4096)
+def overloads(op: Any) -> tuple[Any, ...]:
+    """The overloads of an op, or of the ATen op of that name, except those for lists and names."""
+    if isinstance(op, str):
+        op = getattr(torch.ops.aten, op, None) if op.isidentifier() else None
+    if not isinstance(op, OpOverloadPacket):
+        return (op,) if isinstance(op, OpOverload) else ()
+    found = (getattr(op, name) for name in op.overloads())
+    dispatched = [each for each in found if torch._C._dispatch_has_kernel(each.name())]
+    named = [each for each in dispatched if re.search(r"\bstr\S* (dim|names)", str(each._schema))]
+    return tuple(each for each in dispatched if each not in named)
 
 
-def may_return_alias(target: Any) -> bool:
-    """Whether an op's schema lets its result share memory with an argument."""
-    return isinstance(target, OpOverload) and any(r.alias_info for r in target._schema.returns)
+@functools.lru_cache(4096)
+def parameters(overload: Any) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(
+            each.name,
+            each.default_value if each.has_default_value() else REQUIRED,
+            each.kwarg_only,
+            is_list=isinstance(each.type, torch.ListType),
+            aliased=each.alias_info is not None,
+            written=each.alias_info is not None and each.alias_info.is_write,
+        )
+        for each in overload._schema.arguments
+    )
+
+
+def declares_writes(overload: Any) -> bool:
+    """Whether an op's schema marks all that it writes to. `set_` also makes its inputs aliases."""
+    if overload.namespace != "aten":
+        return True
+    has_statistics = any(each.name == "running_mean" for each in parameters(overload))
+    rebinds = operator_name(overload) in ("aten::set_", "aten::set_data")
+    return not (has_statistics or rebinds or torch.Tag.maybe_aliasing_or_mutating in overload.tags)
+
+
+def declares_aliases(overload: Any) -> bool:
+    """Whether an op's schema marks all that it may return. A composite ATen op's need not."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return overload.namespace != "aten" or not overload.has_kernel_for_dispatch_key(composite)
 
 
 def hint(size: Any) -> int:
@@ -222,6 +257,26 @@ def symbols(traced: Any) -> set[Any]:
     if isinstance(traced, Tensor):
         traced = list(traced.shape)
     return set(free_symbols(traced))
+
+
+def symbols_of_ratio(a: Any, b: Any) -> set[Any]:
+    """The symbols that the quotient of two sizes depends on."""
+    import sympy
+
+    first, second = (sympy.Integer(s) if isinstance(s, int) else s.node.expr for s in (a, b))
+    ratio = first / second
+    return set(sympy.cancel(ratio).free_symbols) if ratio.free_symbols else set()
+
+
+def can_guard(size: Any) -> bool:
+    """Whether `int(size)` makes Dynamo guard the one symbol that a dynamic size depends on."""
+    compiling = TracingContext.try_get() is not None and not size.node.shape_env.frozen
+    return compiling and len(symbols(size)) == 1 and bool(size.node.expr.is_polynomial())
+
+
+def marked_dynamic(tensor: Any) -> set[int]:
+    """The axes given to `mark_dynamic`. A guard that fixes one is an error."""
+    return set(getattr(tensor, "_dynamo_dynamic_indices", ()))
 
 
 def is_plain(traced: Any) -> bool:

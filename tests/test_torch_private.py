@@ -22,11 +22,19 @@ def test_schemas():
     )
     assert torch_private.operator_name(torch.ops.higher_order.cond) == "higher_order::cond"
     assert torch_private.operator_name(torch.mul) is None
-    assert torch_private.written_arguments(aten.add_.Tensor) == {(0, "self")}
-    assert (2, "out") in torch_private.written_arguments(aten.mul)
-    assert torch_private.may_return_alias(aten.t.default) and not torch_private.may_return_alias(
-        aten.mm.default
-    )
+    assert written(aten.add_.Tensor) == {"self"} and written(aten.mul) == {"out"}
+    assert written("sort") == {"values", "indices"}  # not TorchScript's sort of a list
+    assert torch_private.parameters(aten.t.default)[0].aliased
+    assert torch_private.parameters(aten.permute.default)[1].is_list
+    assert all(map(torch_private.declares_aliases, torch_private.overloads("sum")))
+    assert not torch_private.declares_aliases(aten.type_as.default)
+    for op in (aten.native_batch_norm, aten.instance_norm, aten.set_, aten.dropout):
+        assert not any(map(torch_private.declares_writes, torch_private.overloads(op)))
+
+
+def written(op):
+    overloads = torch_private.overloads(op)
+    return {p.name for each in overloads for p in torch_private.parameters(each) if p.written}
 
 
 def test_traced_values():
@@ -50,7 +58,7 @@ def test_tracing_turns_writes_into_values():
         return y
 
     module = torch_private.trace_to_aten(write, [((4,), (1,), torch.float32)])
-    assert not any(torch_private.written_arguments(node.target) for node in module.graph.nodes)
+    assert not any(written(node.target) for node in module.graph.nodes)
     assert module(torch.ones(4)).tolist() == [0, 1, 0, 1]
 
 

@@ -48,8 +48,8 @@ def match(context: Context) -> Iterator[Match | Refusal]:
 
 def _read_as_op(context: Context, node: Node) -> Match | Refusal | None:
     flow = context.flow
-    query, mask = argument(node, 0, "query"), argument(node, 3, "attn_mask")
-    given = argument(node, 1, "key"), argument(node, 2, "value")
+    query, mask = argument(node, 0), argument(node, "attn_mask")
+    given = argument(node, "key"), argument(node, "value")
     tensors = [value(t) for t in (query, *given)]
     if not _is_plain_attention(node) or flow.may_need_gradient(node):
         return None
@@ -73,7 +73,7 @@ def _read_as_op(context: Context, node: Node) -> Match | Refusal | None:
         return None
     if query_heads % heads:
         return None
-    scale = node.kwargs.get("scale")
+    scale = argument(node, "scale")
     if not isinstance(scale, int | float | None):
         return None
     factor = float(width**-0.5 if scale is None else scale)
@@ -93,10 +93,10 @@ def _read_as_op(context: Context, node: Node) -> Match | Refusal | None:
 
 
 def _is_plain_attention(node: Node) -> bool:
-    """No dropout, no causal mask, and no mask that is a head's own."""
-    mask = argument(node, 3, "attn_mask")
+    """Whether it has no dropout, no causal mask, and no mask that differs between heads."""
+    mask = argument(node, "attn_mask")
     by_head = mask is not None and value(mask).dim() > 2 and not _are([value(mask).shape[-3]], [1])
-    return not (by_head or argument(node, 4, "dropout_p") or argument(node, 5, "is_causal"))
+    return not (by_head or argument(node, "dropout_p") or argument(node, "is_causal"))
 
 
 def match_kv_heads(context: Context) -> Iterator[Match]:
@@ -107,26 +107,26 @@ def match_kv_heads(context: Context) -> Iterator[Match]:
 
 
 def _read_attention(flow: Flow, node: Node) -> Rewrite | None:
-    query, mask = argument(node, 0, "query"), argument(node, 3, "attn_mask")
-    keys = _repeated(flow, argument(node, 1, "key"), query, node)
-    values = _repeated(flow, argument(node, 2, "value"), query, node)
+    query, mask = argument(node, 0), argument(node, "attn_mask")
+    keys = _repeated(flow, argument(node, "key"), query, node)
+    values = _repeated(flow, argument(node, "value"), query, node)
     if not keys or not values or keys.groups != values.groups or not _is_plain_attention(node):
         return None
 
     def emit(build: Builder) -> Node:
         operands = _folded(build, query, keys), keys.unrepeated(build), values.unrepeated(build)
         attend = aten.scaled_dot_product_attention.default
-        return _unfolded(build, build(attend, *operands, mask, scale=node.kwargs.get("scale")))
+        return _unfolded(build, build(attend, *operands, mask, scale=argument(node, "scale")))
 
     return Rewrite.of_one(node, node, emit, (*keys.steps, *values.steps))
 
 
 def _read_matmul(flow: Flow, node: Node) -> Rewrite | None:
-    """Attention that is written out has two: with the keys transposed, and with the values."""
-    left, right = argument(node, 0, "input"), argument(node, 1, "other")
+    """Rewrite a matmul of written-out attention: with the transposed keys, or with the values."""
+    left, right = argument(node, 0), argument(node, 1)
     transposed = nodes.swaps_last_axes(right)
-    repeated = _repeated(flow, right.args[0] if transposed else right, left, node)
-    if repeated is None or "out" in node.kwargs:
+    repeated = _repeated(flow, argument(right, 0) if transposed else right, left, node)
+    if repeated is None or argument(node, "out") is not None:
         return None
 
     def emit(build: Builder) -> Node:
@@ -146,7 +146,7 @@ def _unfolded(build: Builder, out: Node) -> Node:
 
 
 def _repeated(flow: Flow, copy: Node, query: Node, use: Node) -> _Repeated | None:
-    """If `copy` repeats each head of a tensor, to as many as the one position of `query` has."""
+    """Read `copy` as a tensor with each KV head repeated, for a `query` of one position."""
     traced: list[torch.Tensor] = [value(node) for node in (copy, query, use)]
     if not all(
         torch_private.is_plain(t) and (t.dim(), t.dtype) == (4, traced[0].dtype) for t in traced
@@ -156,8 +156,8 @@ def _repeated(flow: Flow, copy: Node, query: Node, use: Node) -> _Repeated | Non
     if not _are(traced[1].shape[:3], [batch, heads, 1]):
         return None
     if op_name(copy) == "repeat_interleave":
-        source, groups, steps = argument(copy, 0, "input"), argument(copy, 1, "repeats"), [copy]
-        fits = argument(copy, 2, "dim") in (1, -3) and isinstance(groups, int)
+        source, groups, steps = argument(copy, 0), argument(copy, "repeats"), [copy]
+        fits = nodes.axes(copy, "dim") == [1] and isinstance(groups, int)
     elif nodes.is_reshape(copy) and op_name(expanded := argument(copy, 0)) == "expand":
         source, shape, steps = argument(expanded, 0), value(expanded).shape, [expanded, copy]
         if len(shape) != 5 or not isinstance(groups := shape[2], int):
@@ -166,11 +166,13 @@ def _repeated(flow: Flow, copy: Node, query: Node, use: Node) -> _Repeated | Non
         fits &= _are(shape, [batch, shape[1], groups, *rest])
     else:
         return None
-    unchanged = all(flow.is_unchanged(node, steps[0], use) for node in (source, copy))
+    unchanged = all(
+        flow.is_unchanged(node, steps[0], use) for node in (source, copy)
+    ) and not flow.is_restrided(query)
     return _Repeated(source, groups, tuple(steps)) if fits and unchanged else None
 
 
 def _are(sizes: Any, expected: list[Any]) -> bool:
-    """Without a guard on a dynamic size."""
+    """Whether the sizes are equal for all values of their symbols. It adds no guard."""
     pairs = zip(sizes, expected, strict=False)
     return len(sizes) == len(expected) and all(statically_known_true(a == b) for a, b in pairs)

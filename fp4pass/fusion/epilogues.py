@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from fp4pass import torch_private
 from fp4pass.graph.build import is_row_major
-from fp4pass.graph.nodes import argument, dtype_of, is_metadata_check, op_name, value
+from fp4pass.graph.nodes import argument, arguments, dtype_of, is_metadata_check, op_name, value
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -31,7 +31,7 @@ def activation_of(linear: Node) -> Activation | None:
     if name == "silu":
         return Activation(name, [node])
     if name == "gelu":
-        return Activation(_GELUS[argument(node, 1, "approximate", default="none")], [node])
+        return Activation(_GELUS[argument(node, "approximate")], [node])
     square = _only_use(node) if name == "relu" else None
     if square is not None and squared(square) is node:
         return Activation("relu2", [node, square])
@@ -43,7 +43,7 @@ def product_with(node: Node) -> Paired | None:
 
 
 def addend_of(node: Node) -> Paired | None:
-    """A residual of the same shape, or a bias."""
+    """Read the addition of a residual of the same shape, or of a bias."""
     found = _paired(node, "add")
     if found is None:
         return None
@@ -54,27 +54,29 @@ def addend_of(node: Node) -> Paired | None:
 
 
 def squared(node: Node) -> Node | None:
-    """What a node is the square of."""
-    name, base = op_name(node), argument(node, 0)
-    is_square = name == "square" or (name, *node.args[1:]) in (("pow", 2), ("mul", base))
-    return base if is_square and isinstance(base, Node) and not node.kwargs else None
+    """The base, if a node is `square(x)`, `x ** 2` or `x * x`."""
+    if (name := op_name(node)) not in ("square", "pow", "mul"):
+        return None
+    base, *rest = arguments(node)
+    is_square = (name, *rest) in (("square",), ("pow", 2), ("mul", base))
+    return base if is_square and isinstance(base, Node) else None
 
 
 def uses(node: Node) -> list[Node]:
-    """All that would keep it in the graph, if only for its shape."""
+    """The users that keep a node in the graph, including those that only ask for its shape."""
     return [user for user in node.users if not is_metadata_check(user)]
 
 
 def _paired(node: Node, name: str) -> Paired | None:
     result = _only_use(node)
-    if result is None or op_name(result) != name or result.kwargs or len(result.args) != 2:
+    if result is None or op_name(result) != name or len(arguments(result)) != 2:
         return None
     others = [other for other in result.all_input_nodes if other is not node]
     return Paired(result, others[0]) if others else None
 
 
 def _only_use(node: Node) -> Node | None:
-    """If it is also laid out as the kernel's output would be."""
+    """A node's only user, if that has the dtype and the layout of a kernel's output."""
     found = uses(node)
     if len(found) != 1 or not torch_private.is_plain(traced := value(found[0])):
         return None

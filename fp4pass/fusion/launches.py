@@ -83,7 +83,7 @@ def match(context: Context) -> Iterator[Match | Refusal]:
 
 
 def _offer(flow: Flow, linear: Lowered) -> Offer | Refusal:
-    """A fused launch stands in for the choice's own kernel, and never overrules it."""
+    """The fused kernel of the backend that was chosen for this linear, or why it has none."""
     if any(torch_private.symbols(nodes.value(node)) for node in (linear.node, linear.x)):
         return matching.DYNAMIC_TOKENS
     if flow.may_need_gradient(linear.node):
@@ -152,7 +152,7 @@ class _Launches:
                 self._try("residual", replace(grown, steps=(*launch.steps, found.result)))
 
     def normalize(self) -> None:
-        """Only where nothing else needs the norm's result, so that its own launch goes."""
+        """Fuse each RMSNorm that only these linears read, so that its own launch goes."""
         by_input: dict[Node, list[Launch]] = defaultdict(list)
         for launch in self.all():
             by_input[launch.linears[0].x].append(launch)
@@ -169,7 +169,7 @@ class _Launches:
         return known and not self._flow.writers(node) and node not in self._taken
 
     def _try(self, name: str, launch: Launch) -> None:
-        """Adopts the launch unless something that it touches is written while its steps run."""
+        """Adopt the launch, unless it needs a gradient or would be moved across a write."""
         flow = self._flow
         trainable = any(map(flow.may_need_gradient, (*launch.steps, *launch.hoisted)))
         if keeps_order(flow, launch.rewrite()) and not trainable:

@@ -45,7 +45,7 @@ class Lowered(NamedTuple):
 
     @property
     def kind(self) -> Hashable:
-        """The same for linears that one kernel can take together, on one stream."""
+        """A key that is equal for linears that one kernel can take together, on one stream."""
         marks = repr(self.node.meta.get("custom"))
         return self.x, self.problem.format, self.problem.layout, self.backend, marks
 

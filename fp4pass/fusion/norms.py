@@ -13,7 +13,17 @@ from torch.fx import Node
 
 from fp4pass import torch_private
 from fp4pass.fusion.epilogues import squared
-from fp4pass.graph.nodes import argument, dtype_of, is_cast, is_tensor, op_name, value
+from fp4pass.graph.nodes import (
+    argument,
+    arguments,
+    axes,
+    dtype_of,
+    is_cast,
+    is_tensor,
+    op_name,
+    operands,
+    value,
+)
 
 
 class RmsNorm(NamedTuple):
@@ -39,26 +49,27 @@ class _Reader:
         self.traced = value(result)
 
     def factors(self, node: Node) -> Iterator[tuple[Node, float, Any]]:
-        """x, eps, and what the normalized x is multiplied by."""
+        """Yield x, eps, and what the normalized x is multiplied by."""
         if call := self._op(node, "rms_norm"):
-            x, eps = self._stored(argument(call, 0, "input")), argument(call, 3, "eps")
-            is_last_axis = len(argument(call, 1, "normalized_shape")) == 1
+            x, eps = self._stored(argument(call, 0)), argument(call, "eps")
+            is_last_axis = len(torch_private.leaves(argument(call, "normalized_shape"))) == 1
+            is_last_axis &= not isinstance(argument(call, "normalized_shape"), Node)
             if x and is_last_axis and isinstance(eps, float):
-                yield x, eps, argument(call, 2, "weight")
+                yield x, eps, argument(call, "weight")
         for normalized, scale in self._operands(node, "mul"):
             for factor, root in self._operands(normalized, "mul"):
                 if x := self._stored(factor):
                     yield from ((x, eps, scale) for eps in self._epsilons(root, x))
 
     def scales(self, node: Any) -> Iterator[tuple[Node, float]]:
-        """The weight and the offset."""
+        """Yield the weight and the offset of `offset + weight`."""
         for term, offset in (*self._operands(node, "add"), (node, 0)):
             weight = self._stored(term, self.traced.shape[-1:])
             if weight and isinstance(offset, int | float):
                 yield weight, float(offset)
 
     def _epsilons(self, node: Any, x: Node) -> Iterator[float]:
-        """Of rsqrt(mean(x^2) + eps)."""
+        """Yield the eps of `rsqrt(mean(x^2) + eps)`."""
         root = self._op(node, "rsqrt")
         for term, eps in self._operands(root and argument(root, 0), "add"):
             mean = self._op(term, "mean")
@@ -68,11 +79,11 @@ class _Reader:
                     yield eps
 
     def _operands(self, node: Any, name: str) -> list[tuple[Any, Any]]:
-        """Of a commutative op, both ways round."""
+        """The two operands of a commutative op, in both orders."""
         op = self._op(node, name)
-        if op is None or op.kwargs or len(op.args) != 2:
+        if op is None or len(arguments(op)) != 2:
             return []
-        a, b = op.args
+        a, b = arguments(op)
         return [(a, b), (b, a)]
 
     def _op(self, node: Any, name: str) -> Node | None:
@@ -80,12 +91,12 @@ class _Reader:
         return found if found and op_name(found) == name else None
 
     def _uncast(self, node: Any, until: torch.dtype | None = None) -> Node | None:
-        """None if it passes through a type that the kernel does not hold exactly."""
+        """Look through casts. None if one is to a type other than float32 or the result's."""
         while is_tensor(node) and dtype_of(node) in (self.traced.dtype, torch.float32):
             if not is_cast(node) or dtype_of(node) == until:
                 assert isinstance(node, Node)
                 return node
-            node = node.args[0]
+            node = argument(node, 0)
         return None
 
     def _stored(self, node: Any, shape: torch.Size | None = None) -> Node | None:
@@ -99,15 +110,12 @@ class _Reader:
 
 
 def _keeps_last_axis_as_one(mean: Node) -> bool:
-    axes = argument(mean, 1, "dim")
-    axes = list(axes) if isinstance(axes, list | tuple) else [axes]
-    last = axes in ([-1], [value(mean).dim() - 1])
-    return last and argument(mean, 2, "keepdim") is True
+    return axes(mean, "dim") == [value(mean).dim() - 1] and argument(mean, "keepdim") is True
 
 
 def _between(inputs: set[Node], result: Node) -> list[Node]:
     found = [result]
     for node in found:
-        sources = node.all_input_nodes[: 1 if is_cast(node) else None]  # not the x of type_as(x)
+        sources = operands(node)
         found += [source for source in sources if source not in inputs and source not in found]
     return found

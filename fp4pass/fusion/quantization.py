@@ -31,7 +31,7 @@ from fp4pass.ops import fp8_linear
 
 
 class _Input(NamedTuple):
-    """The same for linears that can share one quantization, on one stream."""
+    """A key that is equal for linears that can share one quantization, on one stream."""
 
     x: Node
     scheme: str
@@ -72,14 +72,14 @@ def match(context: Context) -> Iterator[Match | Refusal]:
 
 
 def _steps(linear: Lowered) -> tuple[Step, ...]:
-    """Those of its choice that the graph may reach."""
+    """The steps of a linear's choice that the graph's number of tokens can reach."""
     if torch_private.symbols(nodes.value(linear.x)):
         return linear.choice.steps
     return (linear.choice.at(max(linear.tokens, 1)),)
 
 
 def _takes_fp8(linear: Lowered, step: Step) -> bool:
-    """An emulated scheme ends in a 16-bit kernel, except on the CPU, where all are float32."""
+    """Whether a step's kernel takes FP8 input. Of the emulated schemes only the CPU's can."""
     scheme = emulation.scheme_of(step.scheme) if linear.target.arch == CPU else step.scheme
     return scheme in codec.FP8_SCHEMES
 
@@ -108,7 +108,7 @@ def _offer(flow: Flow, linear: Lowered) -> Offer | Refusal:
 
 
 def _sharing_one_input(group: list[Lowered], offers: dict[Node, Offer]) -> Match:
-    """The first linear to be emitted quantizes the input, and the others find it made."""
+    """Rewrite linears so that the first one quantizes their input, and the others reuse that."""
     source = _Input.of(group[0])
     quantized: dict[bool, tuple[Node, Node]] = {}  # by whether the scales are column-major
 
@@ -142,7 +142,7 @@ def _sharing_one_input(group: list[Lowered], offers: dict[Node, Offer]) -> Match
 
 
 def _quantize(build: Builder, source: _Input) -> tuple[Node, Node]:
-    """The data and the scales, shaped as `fp8_linear` takes them.
+    """Emit the quantization. Returns data and scales, shaped as `fp8_linear` takes them.
 
     Groups are not flattened again, since Inductor may give such a view a kernel of its own.
     """
@@ -157,7 +157,7 @@ def _quantize(build: Builder, source: _Input) -> tuple[Node, Node]:
 
 
 def _by_columns(build: Builder, scale: Node) -> Node:
-    """The same values, with the tokens next to each other in memory."""
+    """Copy the scales to column-major order, with the tokens next to each other in memory."""
     *tokens, blocks = range(len(nodes.shape_of(scale)))
     columns = build.contiguous(build.permute(scale, [blocks, *tokens]))
     return build.permute(columns, [*(axis + 1 for axis in tokens), 0])

@@ -16,7 +16,7 @@ Size = int | Node
 
 
 class Builder:
-    """Calls ops just before `anchor`, on behalf of the module that made `origin`."""
+    """Inserts calls just before `anchor`, and attributes them to the module that made `origin`."""
 
     def __init__(self, anchor: Node, origin: Node) -> None:
         self.anchor = anchor
@@ -36,7 +36,7 @@ class Builder:
         return node
 
     def inner(self, holder: Node, name: str) -> Node:
-        """A tensor inside a tensor subclass."""
+        """Read a tensor that is held inside a tensor subclass."""
         op = torch_private.inner_tensor_op() if self.exported else getattr
         return self._add(op, (holder, name), {}, getattr(value(holder), name))
 
@@ -81,7 +81,7 @@ class Builder:
         return self(aten.slice.Tensor, x, axis, start, start + (count - 1) * step + 1, step)
 
     def like(self, x: Node, old: Node) -> Node:
-        """With the dtype and the strides of what it replaces, on which a later `view` may rely."""
+        """Give `x` the dtype and the strides of `old`, on which a later `view` may rely."""
         x, traced = self.cast(x, dtype_of(old)), value(old)
         order = list(range(traced.dim())) if is_row_major(traced) else memory_order(traced)
         x = self.contiguous(self.permute(x, order))

@@ -1,9 +1,11 @@
 """Facts about a whole graph, found in one pass: order, aliases, writes and where values come from.
 
-A write is not an edge. After `w[:, 0::2] = low`, the node `w` still has no inputs.
+A write is not an edge. After `w[:, 0::2] = low`, the node `w` still has no inputs. So each node has
+a set of allocations that its memory may lie in, named by the nodes that made them, and writes and
+uses are recorded against those. As in torch's own compiler, two inputs of a graph share memory only
+if they did when it was traced.
 """
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -13,17 +15,15 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from fp4pass import torch_private
-from fp4pass.graph import nodes
+from fp4pass.graph import effects, nodes
+from fp4pass.graph.effects import Effects
 from fp4pass.graph.inputs import Inputs
-from fp4pass.graph.nodes import Unproved, op_name, value
+from fp4pass.graph.nodes import Unproved, argument, op_name, value
 
 MATMULS = {"linear", "matmul", "mm", "addmm", "bmm", "einsum", "_scaled_mm", "_scaled_mm_v2"}
 MATMULS |= {"mv", "addmv", "baddbmm", "tensordot", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"}
 GROUPED = {"_grouped_mm", "grouped_mm", "transformers::grouped_mm_fallback"}
 _MIXING = MATMULS | GROUPED | {"scaled_dot_product_attention", "conv1d", "conv2d", "conv3d"}
-_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
-_IN_PLACE = {"setitem", *(f"i{name}" for name in _OPERATORS)}
-_IN_PLACE |= {f"__{name}__" for name in _IN_PLACE}
 _SHIFTS = {"rshift", "__rshift__", "bitwise_right_shift"}
 # After one of these, the shape recorded for a node is no longer the one that its earlier users saw.
 _RESTRIDING = {"t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "resize_"}
@@ -34,7 +34,7 @@ class Flow:
     def __init__(self, module: fx.GraphModule, inputs: Inputs | None = None) -> None:
         self._inputs = inputs or Inputs()
         self.order = {node: position for position, node in enumerate(module.graph.nodes)}
-        self._owner: dict[Node, Node] = {}  # the first node to hold the memory
+        self._memory: dict[Node, frozenset[Node]] = {}
         self._writers: dict[Node, list[Node]] = defaultdict(list)
         self._users: dict[Node, list[Node]] = defaultdict(list)
         self._packed: set[Node] = set()
@@ -42,27 +42,33 @@ class Flow:
         self._mixed: set[Node] = set()
         self._trainable: set[Node] = set()
         self._enables_gradients = any(map(_enables_gradients, self.order))
-        storages: dict[Any, Node] = {}
+        storages: dict[Any, frozenset[Node]] = {}
         for node in self.order:
-            self._owner[node] = self._find_owner(node, storages)
-            if (storage := _storage(node)) is not None:
-                storages.setdefault(storage, self._owner[node])
-            written = [self._owner[target] for target in _written(node, module)]
+            found = effects.known(node) or _presumed_effects(node, module)
+            self._memory[node] = self._find_memory(node, found.aliased, storages)
+            written = self._memory_of(found.written)
             for owner in written:
                 self._writers[owner].append(node)
-            for owner in dict.fromkeys(map(self._owner.__getitem__, node.all_input_nodes)):
+            for owner in self._memory_of(node.all_input_nodes):
                 self._users[owner].append(node)
             self._classify(node, written)
             if op_name(node).startswith("higher_order::"):
                 self._hand_down(node, module)
 
     def writers(self, node: Node) -> list[Node]:
-        """Every node that writes to this one's memory, at any time."""
-        return self._writers.get(self._owner[node], [])
+        """Every node that may write to this one's memory, at any time, in order."""
+        return self._recorded(self._writers, node)
 
     def users(self, node: Node) -> list[Node]:
-        """Every node that is given this one's memory, through any alias, in order."""
-        return self._users.get(self._owner[node], [])
+        """Every node that may be given this one's memory, through any alias, in order."""
+        return self._recorded(self._users, node)
+
+    def may_alias(self, node: Node, others: Iterable[Node]) -> bool:
+        return not self._memory[node].isdisjoint(self._memory_of(others))
+
+    def is_restrided(self, node: Node) -> bool:
+        """Whether its shape is changed in place, so that the traced one cannot be trusted."""
+        return any(op_name(writer) in _RESTRIDING for writer in self.writers(node))
 
     def any_among(self, found: Iterable[Node], span: Iterable[Node]) -> bool:
         """Whether any of `found` runs from the first node of `span` to its last."""
@@ -85,7 +91,10 @@ class Flow:
         return self._has(self._mixed, node)
 
     def needs_gradient(self, node: Node, result: Node) -> bool:
-        """Dynamo has recorded it. An exported graph may be run in either mode, so ours counts."""
+        """Whether a gradient must flow from `result` back to `node`.
+
+        Dynamo records that. An exported graph can run in either mode, so the caller's mode decides.
+        """
         if "val" not in result.meta:
             return bool(value(node).requires_grad and value(result).requires_grad)
         if node in self._inputs.arguments:
@@ -93,41 +102,53 @@ class Flow:
         return torch.is_grad_enabled() and self._has(self._trainable, node)
 
     def may_need_gradient(self, node: Node) -> bool:
-        """Also for a node that tracing did not see. It errs towards yes."""
+        """Whether a gradient may flow through a node, which may be one that the pass added."""
         enabled = torch.is_grad_enabled() or self._enables_gradients
         return enabled and self._has(self._trainable, node)
 
     def is_unchanged(self, node: Node, since: Node, until: Node) -> bool:
+        """Whether nothing writes to a node from `since` to `until`, both included."""
         first, last = self.order[since], self.order[until]
-        return not any(first <= self.order[writer] <= last for writer in self.writers(node))
+        written = any(first <= self.order[writer] <= last for writer in self.writers(node))
+        return not (written or self.is_restrided(node))
 
     def check_ordinary(self, tensors: Iterable[Node]) -> None:
+        """Raise `Unproved` unless these are plain, non-empty tensors with known shapes."""
         for node in tensors:
             if not torch_private.is_plain(value(node)):
                 raise Unproved(f"it involves a {type(value(node)).__name__}, a tensor subclass")
-            if any(op_name(writer) in _RESTRIDING for writer in self.writers(node)):
+            if self.is_restrided(node):
                 raise Unproved("one of its tensors is reshaped in place")
             if min(nodes.shape_of(node), default=1) < 1:
                 raise Unproved("one of its tensors is empty, or has a shape that depends on data")
 
     def _has(self, group: set[Node], node: Node) -> bool:
-        return node in group or (bool(self.writers(node)) and self._owner[node] in group)
+        written = (owner for owner in self._memory[node] if owner in self._writers)
+        return node in group or not group.isdisjoint(written)
 
-    def _find_owner(self, node: Node, storages: dict[Any, Node]) -> Node:
-        """Traced values share storage as real ones would, but not in a program read from disk."""
-        source = nodes.argument(node, 0)
-        if torch_private.may_return_alias(node.target) and isinstance(source, Node):
-            aliased = node.kwargs.get("out", source)
-            if op_name(node) != "to" or nodes.dtype_of(node) == nodes.dtype_of(source):
-                return self._owner[aliased if isinstance(aliased, Node) else source]
-        elif op_name(node) == "getitem" and torch_private.may_return_alias(
-            getattr(source, "target", None)
-        ):
-            return self._owner[source]
-        return storages.get(_storage(node), node)
+    def _recorded(self, record: dict[Node, list[Node]], node: Node) -> list[Node]:
+        found = {other for owner in self._memory[node] for other in record.get(owner, ())}
+        return sorted(found, key=self.order.__getitem__)
+
+    def _memory_of(self, found: Iterable[Node]) -> frozenset[Node]:
+        return frozenset().union(*map(self._memory.__getitem__, found))
+
+    def _find_memory(
+        self, node: Node, aliased: Iterable[Node], storages: dict[Any, frozenset[Node]]
+    ) -> frozenset[Node]:
+        """A node's allocations: those of what it may alias, and of tensors with its storage."""
+        if nodes.is_number(node):
+            return frozenset()
+        maker = argument(node, 0) if op_name(node) == "getitem" else None
+        if maker and not nodes.is_tensor(maker) and (made := effects.known(maker)):
+            aliased = made.aliased  # the results of `sort` do not share memory with each other
+        keys = [key for key in map(_storage, (value(node), self._inputs.values.get(node))) if key]
+        memory = self._memory_of(aliased).union(*(storages.get(key, ()) for key in keys)) or {node}
+        storages.update(dict.fromkeys(keys, frozenset(memory)))
+        return frozenset(memory)
 
     def _hand_down(self, node: Node, module: fx.GraphModule) -> None:
-        """Which inputs of a subgraph are trainable: known for export's regions, else all."""
+        """Mark the trainable inputs of a subgraph: exactly for export's regions, else all."""
         for body in _bodies(node, module):
             receivers = body.graph.find_nodes(op="placeholder")
             if "::wrap_with_" in op_name(node):
@@ -139,7 +160,7 @@ class Flow:
                 ]
             self._inputs.trainable.update(receivers)
 
-    def _classify(self, node: Node, written: list[Node]) -> None:
+    def _classify(self, node: Node, written: Iterable[Node]) -> None:
         name, inputs, traced = op_name(node), nodes.operands(node), value(node)
         stored = is_stored(node) and node not in self._inputs.literals
         mixes = name in _MIXING or name.startswith("fp4pass::")
@@ -165,10 +186,10 @@ class Flow:
             self._packed.update((node, *written))
 
 
-def _storage(node: Node) -> Any:
-    traced = value(node)
-    is_dense = torch_private.is_plain(traced) and traced.layout == torch.strided
-    return traced.untyped_storage() if is_dense else None
+def _storage(tensor: Any) -> Any:
+    """A key for the storage of a real or traced tensor, if it has one."""
+    is_plain = torch_private.is_plain(tensor) or type(tensor) in (Tensor, torch.nn.Parameter)
+    return (tensor.untyped_storage(),) if is_plain and tensor.layout == torch.strided else None
 
 
 def is_torchao(node: Node) -> bool:
@@ -180,53 +201,27 @@ def is_stored(node: Node) -> bool:
     if not isinstance(value(node), Tensor):
         return False
     if op_name(node) in ("getattr", "export::access_subclass_inner_tensor"):
-        holder = nodes.argument(node, 0)
-        return is_stored(holder) and node.args[1] in torch_private.inner_names(value(holder))
+        holder, name = nodes.arguments(node)[:2]
+        return is_stored(holder) and name in torch_private.inner_names(value(holder))
     return node.op in ("placeholder", "get_attr")
 
 
 def _enables_gradients(node: Node) -> bool:
-    return op_name(node) == "_set_grad_enabled" and node.args[0] is True
+    return op_name(node) == "_set_grad_enabled" and argument(node, 0) is True
 
 
-def _written(node: Node, module: fx.GraphModule) -> list[Node]:
-    """The inputs that a node may write to."""
-    name, targets = op_name(node), [node.kwargs.get("out")]
-    if name in ("detach_", "requires_grad_"):  # export follows every literal with a `detach_`
-        return []
-    if name.startswith("higher_order::"):
-        bodies = _bodies(node, module)
-        pure = bodies and not any(map(_writes_inputs, bodies))
-        return [] if pure else node.all_input_nodes
-    if name.startswith("python::") or node.op == "call_module":
-        return node.all_input_nodes
-    if (declared := torch_private.written_arguments(node.target)) is not None:
-        targets += [nodes.argument(node, position, key) for position, key in declared]
-    elif name in _IN_PLACE or _is_in_place_name(name) or _is_given_inplace(node):
-        targets.append(nodes.argument(node, 0, "input"))
-    found: list[Node] = []
-    fx.map_arg(targets, found.append)
-    return found
+def _presumed_effects(node: Node, module: fx.GraphModule) -> Effects:
+    """Those of a call without a schema: all that is possible, unless its subgraphs show less."""
+    everything = node.all_input_nodes
+    bodies = _bodies(node, module) if op_name(node).startswith("higher_order::") else []
+    writes = aliases = not bodies
+    for body in bodies:
+        flow, given = Flow(body), body.graph.find_nodes(op="placeholder")
+        writes |= any(map(flow.writers, given))
+        aliases |= any(flow.may_alias(n, given) for n in body.graph.output_node().all_input_nodes)
+    return Effects(everything if writes else (), everything if aliases else ())
 
 
 def _bodies(node: Node, module: fx.GraphModule) -> list[fx.GraphModule]:
     found = [getattr(module, str(n.target)) for n in node.all_input_nodes if n.op == "get_attr"]
     return [body for body in found if isinstance(body, fx.GraphModule)]
-
-
-def _writes_inputs(module: fx.GraphModule) -> bool:
-    flow = Flow(module)
-    return any(flow.writers(node) for node in module.graph.find_nodes(op="placeholder"))
-
-
-def _is_in_place_name(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "not_")
-
-
-def _is_given_inplace(node: Node) -> bool:
-    """As in `F.relu(x, True)`."""
-    if not inspect.isfunction(node.target):
-        return False
-    code = node.target.__code__
-    names = code.co_varnames[: code.co_argcount]
-    return "inplace" in names and bool(nodes.argument(node, names.index("inplace"), "inplace"))

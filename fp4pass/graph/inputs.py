@@ -1,11 +1,11 @@
-"""The real tensors behind a graph's inputs, for the two things that types and shapes cannot tell.
+"""The real tensors behind a graph's inputs, and the guards that a rewrite may put on them.
 
-One is what a look-up table in a buffer holds. The other is a weight that has yet to be packed.
+Values are needed for a look-up table in a buffer, and for a weight that has yet to be packed.
 """
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,14 +16,14 @@ from torch.fx import Node
 
 from fp4pass import torch_private
 from fp4pass.graph.build import Builder
-from fp4pass.graph.nodes import argument, value
+from fp4pass.graph.nodes import argument, op_name, value
 
 aten = torch.ops.aten
 TABLE_CHANGED = "fp4pass: a look-up table no longer holds the values that it was compiled for"
 
 
 class Inputs:
-    """On its own, it knows no values."""
+    """A graph's inputs. This base class knows no values, and cannot guard."""
 
     def __init__(self, values: Mapping[Node, Any] | None = None) -> None:
         self.values = dict(values or {})
@@ -38,8 +38,18 @@ class Inputs:
         return tensor.detach().cpu()
 
     def require_same(self, node: Node, build: Builder) -> None:
-        """A rewrite holds only while this input keeps the value that `small_value` gave."""
+        """Guard that this input keeps the value that `small_value` gave."""
         raise NotImplementedError
+
+    def guardable(self, sizes: Iterable[Any]) -> set[Any]:
+        """The symbols that `guard(sizes)` would fix. An exported program has no such guards."""
+        return set()
+
+
+def guard(sizes: Iterable[Any]) -> None:
+    """Have Dynamo compile again if any of these sizes changes."""
+    for size in sizes:
+        int(size)
 
 
 class CallInputs(Inputs):
@@ -51,6 +61,16 @@ class CallInputs(Inputs):
         self._positions = {node: position for position, node in enumerate(placeholders)}
         self.tables: dict[int, Tensor] = {}  # by argument
         self.original: fx.Graph | None = None  # for calls with other tables
+        self._marked = {
+            symbol
+            for node, tensor in self.values.items()
+            for axis in torch_private.marked_dynamic(tensor)
+            for symbol in torch_private.symbols(value(node).shape[axis])
+        }
+
+    def guardable(self, sizes: Iterable[Any]) -> set[Any]:
+        dynamic = [size for size in sizes if torch_private.symbols(size)]
+        return torch_private.symbols(list(filter(torch_private.can_guard, dynamic))) - self._marked
 
     def small_value(self, node: Node) -> Tensor | None:
         if self.original is None:  # all reading comes before any rewriting
@@ -87,12 +107,19 @@ class ProgramInputs(Inputs):
         )
 
     def require_same(self, node: Node, build: Builder) -> None:
-        if node in self._checked or self._specs[node].kind == InputKind.CONSTANT_TENSOR:
+        # Export lifts a global tensor as it does a literal, but only a literal is always copied.
+        is_private = all(op_name(user) == "lift_fresh_copy" for user in node.users)
+        if node in self._checked or (node in self.literals and is_private):
             return
         self._checked.add(node)
-        expected = self.add_buffer(node, "expected", self.values[node].detach().clone(), False)
-        same = build(aten.all.default, build(aten.eq.Tensor, node, expected))
-        build(torch_private.ASSERT_OP, same, TABLE_CHANGED)
+        table = self.values[node].detach().clone()
+        same = build(
+            aten.eq.Tensor, node, expected := self.add_buffer(node, "expected", table, False)
+        )
+        if bool((table != table).any()):  # NaN, as in a table of E4M3's values
+            both = (build(aten.ne.Tensor, each, each) for each in (node, expected))
+            same = build(aten.logical_or.default, same, build(aten.logical_and.default, *both))
+        build(torch_private.ASSERT_OP, build(aten.all.default, same), TABLE_CHANGED)
 
     def add_buffer(self, beside: Node, suffix: str, tensor: Tensor, saved: bool = True) -> Node:
         """A new buffer, named after the input that it was made from."""

@@ -1,14 +1,18 @@
-"""Reading FX nodes alike, whether Dynamo recorded Python calls or export recorded ATen ops."""
+"""Reading FX nodes alike, whether Dynamo recorded Python calls or export recorded ATen ops.
+
+Matchers read a call through `argument`, `arguments` and `axes`, and never through `node.args`.
+"""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.fx import Node
 
 from fp4pass import torch_private
+from fp4pass.graph import signatures
 
 
 class Unproved(Exception):
@@ -23,11 +27,14 @@ RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze"
 RESHAPES |= {"view_as", "reshape_as", "contiguous", "clone"}
 
 
-def op_name(node: Node) -> str:
+def op_name(node: Any) -> str:
     """One name for `torch.mul`, `x.mul`, `operator.mul` and `aten.mul.Tensor`.
 
     Anything from outside torch has its namespace in front, so it is not taken for a namesake.
+    A literal has the empty name.
     """
+    if not isinstance(node, Node):
+        return ""
     if node.op == "call_method":
         return str(node.target)
     if node.op != "call_function":
@@ -40,10 +47,39 @@ def op_name(node: Node) -> str:
     return name if known else f"python::{name}"
 
 
-def argument(node: Node, position: int, *names: str, default: Any = None) -> Any:
-    if position < len(node.args):
-        return node.args[position]
-    return next((node.kwargs[name] for name in names if name in node.kwargs), default)
+def argument(node: Node, key: int | str) -> Any:
+    """A call's argument or its default, by position or by name. None if there is neither."""
+    if key == 0 and node.args and isinstance(node.args[0], Node):
+        return node.args[0]
+    found = (arg for i, (parameter, arg) in enumerate(_bound(node)) if key in (i, parameter.name))
+    return next(found, None)
+
+
+def arguments(node: Node) -> tuple[Any, ...]:
+    """A call's arguments in the order of its parameters, up to the last that is not a default."""
+    bound = _bound(node)
+    while bound and not isinstance(bound[-1][1], Node) and bound[-1][1] == bound[-1][0].default:
+        bound.pop()
+    return tuple(arg for _, arg in bound)
+
+
+def axes(node: Node, *keys: int | str) -> list[int] | None:
+    """The axes of its first argument that a call names, from 0 up. None unless all are literals."""
+    given = torch_private.leaves([argument(node, key) for key in keys])
+    source = argument(node, 0)
+    if not is_tensor(source) or not all(isinstance(axis, int) for axis in given):
+        return None
+    return [axis % max(value(source).dim(), 1) for axis in given]
+
+
+def _bound(node: Node) -> list[tuple[torch_private.Parameter, Any]]:
+    return signatures.bind(node.target, op_name(node), node.args, node.kwargs)
+
+
+def nodes_in(nested: Any) -> list[Node]:
+    found: list[Node] = []
+    fx.map_arg(nested, found.append)
+    return found
 
 
 def value(node: Any) -> Any:
@@ -54,12 +90,16 @@ def value(node: Any) -> Any:
 
 
 def value_key(node: Node) -> str:
-    """Where in `meta` its tracer keeps that."""
+    """The key in `node.meta` under which its tracer records the value."""
     return "val" if "val" in node.meta else "example_value"
 
 
 def is_tensor(node: Any) -> bool:
     return isinstance(value(node), Tensor)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(value(node), int | float | torch.SymInt | torch.SymFloat | torch.Size)
 
 
 def dtype_of(node: Any) -> torch.dtype:
@@ -84,35 +124,37 @@ def is_scalar(node: Node) -> bool:
     return is_tensor(node) and all(isinstance(s, int) and s == 1 for s in value(node).shape)
 
 
-def is_cast(node: Node) -> bool:
-    """A change of dtype that keeps the values, up to rounding to 16 bits."""
-    source = argument(node, 0)
-    if op_name(node) not in CASTS or not (is_tensor(node) and is_tensor(source)):
+def is_cast(node: Any) -> bool:
+    """Whether a node converts between float types or between index types, on one device."""
+    if op_name(node) not in CASTS or not (
+        is_tensor(node) and is_tensor(source := argument(node, 0))
+    ):
         return False
     dtypes = {dtype_of(node), dtype_of(source)}
     alike = dtypes <= set(FLOATS) or dtypes <= set(INDICES)
     return alike and value(node).device == value(source).device
 
 
-def is_reshape(node: Node) -> bool:
-    source = argument(node, 0)
-    return op_name(node) in RESHAPES and is_tensor(source) and dtype_of(node) == dtype_of(source)
+def is_reshape(node: Any) -> bool:
+    if op_name(node) not in RESHAPES or not is_tensor(source := argument(node, 0)):
+        return False
+    return dtype_of(node) == dtype_of(source)
 
 
-def swaps_last_axes(node: Node) -> bool:
-    name, rank = op_name(node), len(shape_of(node))
+def swaps_last_axes(node: Any) -> bool:
+    if not is_tensor(node) or (rank := value(node).dim()) < 2:
+        return False
+    name = op_name(node)
     if name == "transpose":
-        axes = argument(node, 1, "dim0") % rank, argument(node, 2, "dim1") % rank
-        return sorted(axes) == [rank - 2, rank - 1]
+        return sorted(axes(node, 1, 2) or ()) == [rank - 2, rank - 1]
     if name == "permute":
-        order = [*node.args[1:]] if len(node.args) > 2 else list(argument(node, 1, "dims"))
-        return order == [*range(rank - 2), rank - 1, rank - 2]
-    name = str(node.args[1]) if name == "getattr" else name
+        return axes(node, 1) == [*range(rank - 2), rank - 1, rank - 2]
+    name = argument(node, 1) if name == "getattr" else name
     return name == "mT" or (rank == 2 and name in ("t", "T", "numpy_T"))
 
 
 def is_metadata_check(node: Node) -> bool:
-    """Export puts one before each cast. It reads no values, but would keep dead code alive."""
+    """Whether it is the assertion that export puts before a cast, which reads no values."""
     return op_name(node) == "_assert_tensor_metadata"
 
 
@@ -123,14 +165,15 @@ def readers(node: Node) -> list[Node]:
 
 def operands(node: Node) -> list[Node]:
     """The inputs whose values a node reads, unlike `x` in `w.type_as(x)` or `x.size()`."""
-    name, inputs = op_name(node), node.all_input_nodes
+    name = op_name(node)
     if name in ("type_as", "view_as", "reshape_as", "expand_as", "to"):
-        return inputs[:1]
+        return nodes_in(argument(node, 0))
     asks_size = name in ("size", "sym_size", "numel", "sym_numel", "dim", "stride")
-    asks_size |= name == "getattr" and node.args[1] in ("shape", "dtype", "device")
-    if asks_size or name.startswith("new_") or name.endswith("_like") or is_metadata_check(node):
-        return inputs[1:]
-    return inputs
+    asks_size |= name == "getattr" and argument(node, 1) in ("shape", "dtype", "device")
+    copies_layout = "::" not in name and (name.startswith("new_") or name.endswith("_like"))
+    if asks_size or copies_layout or is_metadata_check(node):
+        return nodes_in(arguments(node)[1:])
+    return node.all_input_nodes
 
 
 def nearby(start: Node, limit: int, forwards: bool = False) -> Iterator[Node]:

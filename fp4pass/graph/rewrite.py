@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from fp4pass.graph.build import Builder
 from fp4pass.graph.flow import Flow
-from fp4pass.graph.nodes import is_metadata_check, value, value_key
+from fp4pass.graph.nodes import argument, is_metadata_check, value, value_key
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def keeps_order(flow: Flow, rewrite: Rewrite) -> bool:
     steps = {*rewrite.results, *rewrite.covered, *rewrite.writes, *rewrite.hoisted}
     touched = {node for step in steps for node in (step, *step.all_input_nodes)}
     writers = {writer for node in touched for writer in flow.writers(node)}
-    if flow.any_among(writers.difference(rewrite.writes), steps):
+    if any(map(flow.is_restrided, touched)) or flow.any_among(writers - {*rewrite.writes}, steps):
         return False
     return not any(
         flow.any_among(
@@ -67,6 +67,7 @@ def _absorbed(rewrite: Rewrite) -> set[Node]:
 
 
 def apply(graph: fx.Graph, flow: Flow, rewrites: Iterable[Rewrite]) -> None:
+    """Emit each rewrite, redirect the uses of its results, and remove what is then dead."""
     in_order = sorted(rewrites, key=lambda rewrite: flow.order[rewrite.anchor])
     moved: set[Node] = set()
     replacements: list[tuple[Node, Node]] = []
@@ -78,18 +79,20 @@ def apply(graph: fx.Graph, flow: Flow, rewrites: Iterable[Rewrite]) -> None:
         for old, new in zip(rewrite.results, rewrite.emit(build), strict=True):
             replacements.append((old, build.like(new, old)))
     for old, new in replacements:
-        # Later views share the old traced value's storage, which is how `Flow` finds them.
-        new.meta[value_key(old)] = value(old)
+        new.meta[value_key(old)] = value(old)  # with the tracer's own symbols and gradient flag
         old.replace_all_uses_with(new)
     writes = {write for rewrite in in_order for write in rewrite.writes}
     for write in writes:
-        write.replace_all_uses_with(write.all_input_nodes[0])
+        write.replace_all_uses_with(argument(write, 0))
     unused = {node for rewrite in in_order for node in (*rewrite.results, *rewrite.covered)}
     _remove_dead(graph, flow, unused, writes)
 
 
 def _remove_dead(graph: fx.Graph, flow: Flow, candidates: set[Node], writes: set[Node]) -> None:
-    """FX's own elimination would keep every write, or drop those that it does not know as such."""
+    """Erase `writes`, and the candidates that nothing reads and that write to nothing live.
+
+    FX's own elimination would keep every write, or drop those that it does not know as such.
+    """
     dead = {node for node in candidates if node.op in ("call_function", "call_method")}
     checks = set(filter(is_metadata_check, graph.nodes))
     pending = [
@@ -104,7 +107,7 @@ def _remove_dead(graph: fx.Graph, flow: Flow, candidates: set[Node], writes: set
                 dead.remove(needed)
                 pending.append(needed)
     dead |= writes
-    dead.update(check for check in checks if check.args[0] in dead or check.next in dead)
+    dead.update(check for check in checks if argument(check, 0) in dead or check.next in dead)
     for node in reversed(graph.nodes):
         if node in dead:
             graph.erase_node(node)

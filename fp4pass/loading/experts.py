@@ -106,11 +106,12 @@ class OwnActivation(nn.Module):
 
 
 def _identify(own: OwnActivation, gated: bool, width: int) -> str | None:
-    """The activation of ours that computes the same, from 1e-3 to far beyond any clamp."""
+    """The name of our activation that computes the same, from 1e-3 to infinity and on NaN."""
     if next(own.parameters(), None) is not None or next(own.buffers(), None) is not None:
         return None  # what it computes can change
     magnitudes = torch.logspace(-3, 9, 73, dtype=torch.float32, device="cpu")
-    values = torch.cat((-magnitudes, magnitudes))
+    odd = magnitudes.new_tensor([0, torch.inf, -torch.inf, torch.nan])
+    values = torch.cat((-magnitudes, magnitudes, odd))
     pairs = torch.cartesian_prod(values, values)
     rows = torch.arange(len(pairs) + -len(pairs) % width, device="cpu").view(-1, width)
     gate, up = pairs[rows % len(pairs)].unbind(-1)
@@ -119,9 +120,13 @@ def _identify(own: OwnActivation, gated: bool, width: int) -> str | None:
         return function(*args, gate.clone() if gated else None, up.clone())
 
     theirs = evaluate(own)
-    tolerance = 1e-5 * theirs.abs() + 2e-6 * (up.abs().clamp(min=1) if gated else 1)
+    tolerance = 1e-5 * theirs.abs() + 2e-6 * (
+        up.abs().nan_to_num(1, 1).clamp(min=1) if gated else 1
+    )
     for name in reference.ACTIVATIONS:
-        fits = gated or name != "swiglu_oss"
-        if fits and ((evaluate(reference.activate, name) - theirs).abs() <= tolerance).all():
-            return name
+        if gated or name != "swiglu_oss":
+            ours = evaluate(reference.activate, name)
+            close = (ours - theirs).abs() <= tolerance
+            if torch.where(theirs.isfinite(), close, ~ours.isfinite()).all():
+                return name
     return None

@@ -10,7 +10,8 @@ r"""Recognition: from quantized layers in other people's graphs to the canonical
     opening         the tensors inside a subclass, as inputs of their own
 
 Plain torch code is cut out (`slices`), traced once for each distinct piece, and read (`reader`)
-into a formula for its elements (`terms`) that holds at every position (`indices`).
+into a formula for its elements (`terms`) that holds at every position (`indices`) and for any
+number of tokens (`tokens`). What has been proved is cached (`answers`).
 Whatever cannot be shown to equal a canonical op raises `Unproved` and stays as it is.
 """
 

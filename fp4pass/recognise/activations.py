@@ -1,10 +1,11 @@
 """Which input scheme a hand-written activation quantizer implements.
 
 A quantizer takes maxima, and no two round alike in the last bit, so this one question is settled
-by running it: at its traced shape, from tiny inputs to the largest that its dtype holds.
+by running it: at its traced shape, from tiny inputs to infinity, and on NaN.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from fp4pass.graph.nodes import Unproved, argument, is_float, is_scalar, numel, 
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import NVFP4, Format
 from fp4pass.ops.decode_input import decode_input
-from fp4pass.recognise import slices
+from fp4pass.recognise import answers, slices, tokens
 
 _SCHEMES = {
     "fp8_tensor": ("fp8_tensor",),
@@ -30,6 +31,7 @@ _SCHEMES = {
 }
 _MAGNITUDES = (2, -6, -2, 6, 10, 24, 60, 110)  # log2, of which float16 can hold the first five
 _STATIC_MAGNITUDES = (0, -11, -6, 6, 11)  # log2, for the scalars that it is given
+_NON_FINITE = (math.nan, math.inf, -math.inf)
 _ELEMENTS = 4096  # the least to try at each magnitude
 _CANDIDATES = 8
 
@@ -51,9 +53,9 @@ class _Guess:
 
 
 def read_quantizer(
-    flow: Flow, answers: slices.Answers, matmul: Node, data: Node, scale: Node, format: Format
+    flow: Flow, matmul: Node, data: Node, scale: Node, format: Format
 ) -> Quantizer | None:
-    """None if `data` and `scale` are not some tensor quantized as one of the schemes would."""
+    """Find the tensor and the input scheme that `data` and `scale` come from, if there are any."""
     size = numel(data) * format.per_byte
     for x in _sources(flow, data, scale, size)[:_CANDIDATES]:
 
@@ -65,13 +67,15 @@ def read_quantizer(
         try:
             outputs = [(data, matmul), (scale, matmul)]
             piece = slices.cut(flow, outputs, is_leaf)
+            if x not in piece.leaves or nodes.dtype_of(x) == torch.float64:
+                continue
             if not all(is_float(n) and (n is x or is_scalar(n)) for n in piece.leaves):
                 continue
             scalars = [n for n in (*piece.leaves, *piece.body) if is_float(n) and is_scalar(n)]
             scalars = [n for n in scalars if format == NVFP4 and not flow.writers(n)]
             piece = slices.cut(flow, outputs + [(n, matmul) for n in scalars], is_leaf)
-            piece.check_static()
-            guess = _identify(answers, piece, piece.leaves.index(x), format)
+            tokens.check_any_count(flow, piece)
+            guess = _identify(piece, piece.leaves.index(x), format)
         except Unproved:
             continue  # the source's quantizer stays, which is right whatever it does
         if guess is not None:
@@ -81,7 +85,7 @@ def read_quantizer(
 
 
 def _sources(flow: Flow, data: Node, scale: Node, size: int) -> list[Node]:
-    """What may have been quantized, latest first: the scale is made from it too, or divides it."""
+    """Candidates for the unquantized input, latest first: what the scale comes from or divides."""
     before_scale = set(nodes.nearby(scale, slices.MAX_NODES // 4))
     whole = [
         n for n in nodes.nearby(data, slices.MAX_NODES // 2) if is_float(n) and numel(n) == size
@@ -94,10 +98,7 @@ def _sources(flow: Flow, data: Node, scale: Node, size: int) -> list[Node]:
     return [x for x in dict.fromkeys(found) if not is_scalar(x)]
 
 
-def _identify(
-    answers: slices.Answers, piece: slices.Slice, x: int, format: Format
-) -> _Guess | None:
-    module = answers.traced(piece)
+def _identify(piece: slices.Slice, x: int, format: Format) -> _Guess | None:
     guesses = [_Guess(scheme) for scheme in _SCHEMES[format.name]]
     if format.name == "fp8_tensor":
         guesses.append(_Guess("fp8_tensor", 1))
@@ -106,7 +107,7 @@ def _identify(
 
     def find() -> _Guess | None:
         left = guesses
-        for values, outputs in _trials(module, piece, x):
+        for values, outputs in _trials(piece.traced(), piece, x):
             decoded = decode_input(outputs[0], outputs[1], format.name, torch.float32)
             values = values.float().reshape(decoded.shape)
             if not (left := [guess for guess in left if _agrees(guess, values, decoded, outputs)]):
@@ -129,12 +130,19 @@ def _trials(
 
     magnitudes = _MAGNITUDES[:5] if dtype == torch.float16 else _MAGNITUDES
     repeats = -(-_ELEMENTS // count)
-    for magnitude, static in zip(magnitudes * repeats, itertools.cycle(_STATIC_MAGNITUDES)):
+    finite = zip(magnitudes * repeats, itertools.cycle(_STATIC_MAGNITUDES))
+    trials = [(magnitude, static, 0.0, 1) for magnitude, static in finite]
+    # One such element shows how it spreads. A full tensor at a large scale shows any clamp.
+    trials += [(0, -6, odd, 1) for odd in _NON_FINITE] + [
+        (0, 11, odd, count) for odd in _NON_FINITE
+    ]
+    for magnitude, static, odd, length in trials:
         leaves = [torch.empty_strided(*layout[:2], dtype=layout[2]) for layout in layouts]
         for leaf in leaves:
             leaf.copy_(spread(*leaf.shape) * 2.0**static)
         groups = spread(-(-count // 16)).repeat_interleave(16)[:count].view(shape)
         values = torch.randn(shape, generator=generator) * groups * 2.0**magnitude
+        values.view(-1)[-length:] = odd
         leaves[x].copy_(values)
         try:
             yield values.to(dtype), module(*leaves)
@@ -143,20 +151,27 @@ def _trials(
 
 
 def _agrees(guess: _Guess, x: Tensor, theirs: Tensor, outputs: list[Tensor]) -> bool:
-    """Both must be equally far from x, up to the rounding of a 16-bit division."""
+    """Whether the source rounds x as the scheme does, up to the rounding of a 16-bit division.
+
+    Both must be equally far from x, and finite in the same places.
+    """
     scale = (
         None if guess.scalar is None else outputs[guess.scalar].float().reshape(()) ** guess.power
     )
-    slack = x.abs() * 2.0**-6
+    floor: Tensor | float = 0.0
     if guess.scheme == "nvfp4":
         scale = torch.ones(()) if scale is None else scale
         # The global scale is applied after the matmul. Some keep block scales above 2^-6.
-        theirs, slack = theirs * scale, slack + scale * 2.0**-6
+        theirs, floor = theirs * scale, scale * 2.0**-6
     ours = codec.round_input(x, guess.scheme, scale)
-    gap = ((theirs - x).abs() - (ours - x).abs()).abs()
     if guess.scheme == "fp8_tensor" and scale is not None:
         # A cast without a clamp gives NaN where the scheme saturates.
-        gap = gap.masked_fill(theirs.isnan() & (x.abs() > codec.E4M3_MAX * scale), 0)
+        theirs = torch.where(theirs.isnan() & (x.abs() > codec.E4M3_MAX * scale), ours, theirs)
+    if not torch.equal(finite := ours.isfinite(), theirs.isfinite()):
+        return False
+    x, ours, theirs = (t.where(finite, 0) for t in (x.where(x.isfinite(), ours), ours, theirs))
+    gap = ((theirs - x).abs() - (ours - x).abs()).abs()
+    slack = x.abs() * 2.0**-6 + torch.as_tensor(floor).where(finite, 0)
     if guess.scheme != "nvfp4":
         return bool((gap <= slack).all())
     # A block's own scale is rounded as well, and a tie can fall either way.
@@ -165,7 +180,7 @@ def _agrees(guess: _Guess, x: Tensor, theirs: Tensor, outputs: list[Tensor]) -> 
 
 
 def before_reshapes(flow: Flow, x: Node, end: Node) -> list[Node]:
-    """From `x` back to the tensor that it is only a reshaped or widened copy of."""
+    """The path from `x` back to the tensor that it is only a reshaped or widened copy of."""
     path = [x]
     while (nodes.is_reshape(x) or nodes.is_cast(x)) and not flow.writers(x):
         source = argument(x, 0)

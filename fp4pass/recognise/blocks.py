@@ -1,5 +1,6 @@
 """The proof that a slice is a block of experts. experts.py has the equations."""
 
+import math
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -7,7 +8,16 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
-from fp4pass.graph.nodes import FLOATS, Unproved, argument, dtype_of, numel, op_name, shape_of
+from fp4pass.graph.nodes import (
+    FLOATS,
+    Unproved,
+    argument,
+    arguments,
+    dtype_of,
+    numel,
+    op_name,
+    shape_of,
+)
 from fp4pass.kernels import reference
 from fp4pass.recognise import reader, terms
 from fp4pass.recognise.indices import Index, box, cases, ravel, unravel
@@ -157,7 +167,7 @@ class _Case(reader.Reader):
         raise Unproved("its result is not the experts' outputs times their routing weights")
 
     def check_offsets(self) -> None:
-        """cumsum(histc(ids, E, 0, E - 1)), of the ids in any order."""
+        """Require offsets of cumsum(histc(ids, E, 0, E - 1)), with the ids in any order."""
         count, total = self.layout.experts, _before_exact_casts(self.outputs[-1])
         counts = _before_exact_casts(argument(total, 0)) if op_name(total) == "cumsum" else total
         if op_name(counts) == "histc" and counts is not total:
@@ -165,11 +175,12 @@ class _Case(reader.Reader):
             if (
                 op_name(ids) == "getitem"
                 and op_name(argument(ids, 0)) == "sort"
-                and not ids.args[1]
+                and argument(ids, 1) == 0
             ):
                 ids = _before_exact_casts(argument(argument(ids, 0), 0))
             if (
-                counts.args[1:] == (count, 0, count - 1)
+                tuple(argument(counts, key) for key in ("bins", "min", "max"))
+                == (count, 0, count - 1)
                 and self.leaves.get(ids, -1) == self.layout.ids
             ):
                 return
@@ -250,7 +261,7 @@ class _Case(reader.Reader):
     def read(self, node: Node, position: Index) -> Term:
         name, source = op_name(node), argument(node, 0)
         if self.layout.sorted and name == "getitem" and op_name(source) == "sort":
-            return self._sorted(source, bool(node.args[1]), position)
+            return self._sorted(source, argument(node, 1) == 1, position)
         if self.layout.sorted and name in ("index_put", "index_copy"):
             return self._unsorted(node, position)
         term = super().read(node, position)
@@ -260,14 +271,14 @@ class _Case(reader.Reader):
         return term
 
     def _is_beyond(self, mask: object) -> bool:
-        """`id >= E`. A sorted block skips such a slot and gives zeros for it, as the op does."""
+        """Whether a mask is `id >= E`. A sorted block zeroes such a slot, as the op does."""
         if not (isinstance(mask, Apply) and mask.name == "ge" and self.layout.sorted):
             return False
         return self._is_id(mask.args[0]) and mask.args[1] == self.layout.experts
 
     def _sorted(self, sort: Node, indices: bool, position: Index) -> Term:
         source = argument(sort, 0)
-        if shape_of(source) == (self.slots,) and not argument(sort, 2, "descending"):
+        if shape_of(source) == (self.slots,) and not argument(sort, "descending"):
             if self.leaves.get(_before_exact_casts(source), -1) == self.layout.ids:
                 if position == self.row:
                     order = Position(self.slot, torch.int64)
@@ -279,11 +290,11 @@ class _Case(reader.Reader):
     def _unsorted(self, node: Node, position: Index) -> Term:
         """`out[order] = rows`, which fills all of `out`."""
         if op_name(node) == "index_copy":
-            _, axis, order, rows = node.args
+            _, axis, order, rows = arguments(node)
             plain = axis == 0
         else:
             (order, *more), rows = argument(node, 1), argument(node, 2)
-            plain = not more and not argument(node, 3, "accumulate")
+            plain = not more and not argument(node, "accumulate")
         assert isinstance(rows, Node)
         if plain and numel(rows) == numel(node) and self._is_order(order):
             width = numel(node) // self.slots
@@ -310,10 +321,11 @@ def _orders(pair: list[T]) -> list[tuple[T, T]]:
 
 
 def _grid() -> Tensor:
-    """Close together where activations bend, and out to the largest float32."""
+    """Test points: dense where activations bend, out to the largest float32, infinity and NaN."""
     near = torch.linspace(0, 12, 97, dtype=torch.float64, device="cpu")
     far = torch.logspace(-20, 127, 99, base=2, dtype=torch.float64, device="cpu")
-    return torch.cat([near, far, -near, -far])
+    odd = torch.tensor([math.inf, -math.inf, math.nan], dtype=torch.float64, device="cpu")
+    return torch.cat([near, far, -near, -far, odd])
 
 
 _GRID = _grid()
@@ -322,5 +334,6 @@ _GRID = _grid()
 def _is_activation(actual: Tensor, name: str, gated: bool) -> bool:
     gate, up = _GRID[:, None] if gated else None, _GRID[None]
     expected = reference.activate(name, gate, up)
-    slack = 1e-9 * up.abs() if gated else 1e-9
-    return bool(((actual - expected).abs() <= 1e-6 * expected.abs() + slack).all())
+    slack = 1e-9 * up.abs().nan_to_num(1, 1) if gated else 1e-9
+    close = (actual - expected).abs() <= 1e-6 * expected.abs() + slack
+    return bool(torch.where(expected.isfinite(), close, ~actual.isfinite()).all())

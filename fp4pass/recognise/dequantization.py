@@ -15,14 +15,15 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from fp4pass import torch_private
 from fp4pass.graph import nodes
 from fp4pass.graph.build import Builder
 from fp4pass.graph.flow import MATMULS, Flow, is_stored
-from fp4pass.graph.inputs import Inputs
+from fp4pass.graph.inputs import Inputs, guard
 from fp4pass.graph.nodes import FLOATS, INDICES, Unproved, dtype_of, op_name, shape_of, show
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import FP8_BLOCK, FP8_TENSOR, MXFP4, MXFP8, NVFP4, Format
-from fp4pass.recognise import reader, slices, terms
+from fp4pass.recognise import answers, reader, slices, terms, tokens
 from fp4pass.recognise.indices import Index, box, cases, ravel
 from fp4pass.recognise.layouts import Point, Window, storage_order
 from fp4pass.recognise.matmuls import Matmul
@@ -50,11 +51,10 @@ class Meaning:
     high_nibble_first: bool
 
 
-def read_weight(matmul: Matmul, flow: Flow, inputs: Inputs, answers: slices.Answers) -> Weight:
+def read_weight(matmul: Matmul, flow: Flow, inputs: Inputs) -> Weight:
     piece = slices.cut(flow, [(matmul.weight, matmul.node)], lambda node: _is_leaf(node, flow))
     check_private(flow, piece.body, matmul)
-    module = answers.traced(piece)
-    table_leaves = answers.get(("tables", piece.key), lambda: reader.table_leaves(module))
+    table_leaves = answers.get(("tables", piece.key), lambda: reader.table_leaves(piece.traced()))
     literals = [i for i, leaf in enumerate(piece.leaves) if leaf in inputs.literals]
     known = {
         i: t
@@ -62,20 +62,23 @@ def read_weight(matmul: Matmul, flow: Flow, inputs: Inputs, answers: slices.Answ
         if (t := inputs.small_value(piece.leaves[i])) is not None
     }
     contents = tuple((i, repr(table.tolist())) for i, table in known.items())
-    key = (piece.key, matmul.weight_axes, matmul.k, matmul.offsets is None, contents)
-    meaning = answers.get(key, lambda: _Proof(module, piece, matmul, known).meaning())
+    product = matmul.weight_axes, matmul.k, matmul.n, matmul.offsets is None
+    scalars = tuple(map(nodes.is_scalar, piece.leaves))
+    key = ("weight", piece.key, product, dtype_of(matmul.weight), scalars, contents)
+    meaning = answers.get(key, lambda: _Proof(piece.traced(), piece, matmul, known).meaning())
 
     ids = None if meaning.ids is None else piece.leaves[meaning.ids]
     stored = tuple(leaf for leaf in piece.leaves if leaf is not ids)
-    piece.check_static(*map(nodes.value, stored))
+    sizes = [size for leaf in stored for size in nodes.value(leaf).shape]
+    if torch_private.symbols(sizes) - (fixed := inputs.guardable(sizes)):
+        raise Unproved("its weight has a dynamic shape")
+    tokens.check_any_count(flow, piece, fixed)
     check_frozen(flow, stored, matmul.node)
     stored = tuple(leaf for leaf in stored if piece.leaves.index(leaf) not in known)
     stacked = meaning.experts > 0
 
     def parts(build: Builder) -> Parts:
-        for leaf in stored:
-            for size in nodes.value(leaf).shape:
-                int(size)  # a guard, if Dynamo had made the size dynamic
+        guard(sizes)
         for position in known:
             inputs.require_same(piece.leaves[position], build)
 
@@ -108,7 +111,7 @@ def read_weight(matmul: Matmul, flow: Flow, inputs: Inputs, answers: slices.Answ
 
 
 def _is_leaf(node: Node, flow: Flow) -> bool:
-    """Expert ids and scalars are taken as they come, however they were computed."""
+    """Whether the slice stops here. Expert ids and scalars are leaves, however they were made."""
     if is_stored(node) or op_name(node) in MATMULS:
         return True
     if flow.is_packed(node) or flow.is_constant(node) or not nodes.is_tensor(node):
@@ -216,7 +219,10 @@ class _Proof:
         return window
 
     def _fit(self, leaf: int, *blocks: tuple[int, int, int]) -> Window | None:
-        """Two elements suggest where the rows start and how far apart they are; all must agree."""
+        """Find the window, with one of these block sizes, through which the weight reads a leaf.
+
+        Two elements suggest where the rows start and how far apart they are. All must then agree.
+        """
         node = self.leaves[leaf]
         for block in blocks:
             whole = Window(storage_order(node), shape_of(node), self.shape, block)
@@ -264,11 +270,16 @@ def _check_values(
     scales: list[int],
     dtype: torch.dtype,
 ) -> tuple[float, bool]:
-    """The literal factor, and whether even columns are in the high nibble."""
+    """Compare the source's value for every pair of code and scale bytes with the format's.
+
+    Returns the literal factor between them, and whether even columns are in the high nibble.
+    """
     byte = torch.arange(256, dtype=torch.uint8)
-    codes = codec.decode_e2m1(byte[:, None]) if format.bits == 4 else byte.view(format.data_dtype)
-    scale = codec.decode_scale(byte.view(format.scale_dtype)) if scales else torch.ones(1)
+    codes = codec.decode_e2m1(byte[:, None]) if format.bits == 4 else _read_on(format.data_dtype)
+    scale = _read_on(format.scale_dtype) if scales else torch.ones(1)
     expected = codes.double().reshape(256, 1, -1) * scale.double()[:, None]  # [code, scale, nibble]
+    is_nan = (codes.abs() > codec.E4M3_MAX).reshape(256, 1, -1).any(-1)
+    is_nan = is_nan | (scale.abs() > (2.0**127 if format.is_mx else codec.E4M3_MAX))
     one = int((expected == 1).all(-1).flatten().nonzero()[0])  # some pair of bytes that means 1
 
     actual = []
@@ -293,13 +304,26 @@ def _check_values(
     def matches(values: Tensor, wanted: Tensor) -> bool:
         close = torch.isclose(values / gain, wanted, rtol=1e-6, atol=slack)
         beyond = (wanted.abs() > limits.max) | (scale.abs() > limits.max)
-        return bool((close | wanted.isnan() | (beyond & ~values.isfinite())).all())
+        return bool((close | ((beyond | is_nan) & ~values.isfinite())).all())
 
     for swapped in (False, True)[: format.per_byte]:
         if all(matches(values, expected[..., nibble ^ swapped]) for nibble, values in actual):
             return gain, swapped
     element = "E2M1" if format.bits == 4 else "E4M3"
     raise Unproved(f"its codes and scales do not decode as {format.name}'s {element} values do")
+
+
+def _read_on(dtype: torch.dtype) -> Tensor:
+    """The value of each E4M3 or E8M0 byte, with NaN's bytes read as the next number in line.
+
+    A decoder gives that or a non-finite value. Anything else cleans NaN up, as the ops do not.
+    """
+    values = codec.decode_scale(torch.arange(256, dtype=torch.uint8).view(dtype)).double()
+    if dtype == torch.float8_e4m3fn:
+        values[0x7F], values[0xFF] = 480, -480
+    else:
+        values[0xFF] = 2.0**128
+    return values
 
 
 def _parities(k: Index, per_byte: int) -> set[int]:

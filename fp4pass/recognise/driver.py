@@ -20,7 +20,6 @@ from fp4pass.recognise import (
 )
 from fp4pass.recognise.experts import Routed
 from fp4pass.recognise.matmuls import read_matmul
-from fp4pass.recognise.slices import Answers
 
 _PRODUCTS = MATMULS | GROUPED
 
@@ -30,13 +29,13 @@ def recognise(module: fx.GraphModule, inputs: Inputs) -> list[tuple[str, str]]:
     products = [node for node in module.graph.nodes if op_name(node) in _PRODUCTS]
     if not products and not any(isinstance(child, fx.GraphModule) for child in module.children()):
         return []
-    flow, answers = Flow(module, inputs), Answers()
+    flow = Flow(module, inputs)
     rewrites: dict[Node, Rewrite] = {}
     by_routing: dict[Node, list[Routed]] = defaultdict(list)
     skipped = []
     for node in products:
         try:
-            found = _read(node, flow, inputs, answers)
+            found = _read(node, flow, inputs)
             if isinstance(found, Routed):
                 rewrites[node] = linears.routed(flow, found.matmul, found.weight)
                 by_routing[found.routing(flow)].append(found)
@@ -46,7 +45,7 @@ def recognise(module: fx.GraphModule, inputs: Inputs) -> list[tuple[str, str]]:
             skipped.append((torch_private.module_path(node), str(refusal)))
     for layers in by_routing.values():
         try:
-            block = experts.fuse(flow, answers, layers)
+            block = experts.fuse(flow, inputs, layers)
         except Unproved as refusal:
             if len(layers) > 1:
                 reason = f"its experts run packed, but one projection at a time: {refusal}"
@@ -59,10 +58,10 @@ def recognise(module: fx.GraphModule, inputs: Inputs) -> list[tuple[str, str]]:
     return skipped
 
 
-def _read(node: Node, flow: Flow, inputs: Inputs, answers: Answers) -> Rewrite | Routed | None:
-    """None for a product that has nothing to do with quantized weights."""
+def _read(node: Node, flow: Flow, inputs: Inputs) -> Rewrite | Routed | None:
+    """Recognise one product. Returns None if it has no quantized operand."""
     if op_name(node) in scaled_mm.SCALED_MMS:
-        return scaled_mm.read(node, flow, answers)
+        return scaled_mm.read(node, flow)
 
     def is_quantized(operand: Node) -> bool:
         return flow.is_packed(operand) or modelopt.is_source(operand)
@@ -84,6 +83,6 @@ def _read(node: Node, flow: Flow, inputs: Inputs, answers: Answers) -> Rewrite |
     elif modelopt.is_source(matmul.weight):
         matmul, weight = modelopt.read_layer(matmul, flow, inputs)
     else:
-        weight = dequantization.read_weight(matmul, flow, inputs, answers)
+        weight = dequantization.read_weight(matmul, flow, inputs)
     linears.check_operands(flow, node, matmul.x, weight)
     return Routed(matmul, weight) if weight.experts else linears.dense(flow, matmul, weight)

@@ -15,17 +15,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fp4pass import torch_private
 from fp4pass.graph import nodes
 from fp4pass.graph.build import Builder
 from fp4pass.graph.flow import MATMULS, Flow, is_stored
-from fp4pass.graph.nodes import Unproved, argument, dtype_of, numel, op_name, shape_of
+from fp4pass.graph.inputs import Inputs, guard
+from fp4pass.graph.nodes import Unproved, argument, dtype_of, numel, op_name, shape_of, show
 from fp4pass.graph.rewrite import Rewrite
 from fp4pass.kernels.operands import FP8_BLOCK
 from fp4pass.ops.experts import OP as EXPERTS
-from fp4pass.recognise import blocks, linears, slices, weights
+from fp4pass.recognise import answers, blocks, linears, slices, tokens, weights
 from fp4pass.recognise.matmuls import Matmul, read_matmul
 from fp4pass.recognise.weights import Factor, Operands, Parts, Weight
 
@@ -41,7 +43,7 @@ class Routed:
     weight: Weight
 
     def routing(self, flow: Flow) -> Node:
-        """The same node for all the matmuls of a block."""
+        """The offsets or expert ids, as one node for all the matmuls of a block."""
         node = self.matmul.offsets or self.weight.ids
         assert node is not None
         return linears.before_copies(flow, node)
@@ -61,8 +63,8 @@ class _Bounds:
         return nodes.value(self.addends[0][0]).shape[1]
 
 
-def fuse(flow: Flow, answers: slices.Answers, layers: Sequence[Routed]) -> Rewrite:
-    """`layers` have the same routing, and are in the graph's order."""
+def fuse(flow: Flow, inputs: Inputs, layers: Sequence[Routed]) -> Rewrite:
+    """Rewrite a block as one op. `layers` have the same routing, and are in the graph's order."""
     *ups, down = layers
     kinds = {
         (s.weight.format, s.weight.scheme, s.weight.experts, dtype_of(s.matmul.node))
@@ -73,6 +75,7 @@ def fuse(flow: Flow, answers: slices.Answers, layers: Sequence[Routed]) -> Rewri
         raise Unproved("they are not two or three projections that are quantized alike")
     bounds = _find_bounds(flow, layers)
     end, within = _check_closed(flow, bounds, layers)
+    _check_precision(flow, within, bounds.total, dtype_of(down.matmul.node))
     leaves, top_k = bounds.piece.leaves, torch_private.hint(bounds.top_k)
     layout = blocks.Layout(
         numel(bounds.hidden) // ups[0].weight.k,
@@ -84,8 +87,9 @@ def fuse(flow: Flow, answers: slices.Answers, layers: Sequence[Routed]) -> Rewri
         tuple(axes for _, axes in bounds.addends),
         bounds.sort is not None,
     )
-    module = answers.traced(bounds.piece)
-    block = answers.get((bounds.piece.key, layout), lambda: blocks.prove(module, layout))
+    key = ("block", bounds.piece.key, layout)
+    block = answers.get(key, lambda: blocks.prove(bounds.piece.traced(), layout))
+    _check_any_size(flow, inputs, bounds, layers, leaves[block.routing_weights])
     projections = [p for p in (block.gate, block.up, block.down) if p is not None]
     if any(flow.needs_gradient(leaves[i], end) for p in projections for i in p.leaves):
         raise Unproved("a bias or a scale of the experts needs a gradient")
@@ -93,7 +97,7 @@ def fuse(flow: Flow, answers: slices.Answers, layers: Sequence[Routed]) -> Rewri
         raise Unproved("their routing weights are float64")
 
     def emit(build: Builder) -> Node:
-        int(bounds.top_k)  # a guard, if Dynamo had made it dynamic
+        guard([bounds.top_k])
         parts = [layer.weight.parts(build) for layer in layers]
         per_row = any(factor.per_row for part in parts for factor in part.factors)
         per_row |= any(factor[2] for p in projections for factor in p.factors)
@@ -126,11 +130,11 @@ def _find_bounds(flow: Flow, layers: Sequence[Routed]) -> _Bounds:
     if flow.writers(down.routing(flow)):
         raise Unproved("their routing is written to")
     total, addends, top_k = _find_sum(down.matmul.node)
-    tokens = numel(down.matmul.node) // (down.weight.n * top_k)
+    count = numel(down.matmul.node) // (down.weight.n * top_k)
     sort = None if down.matmul.offsets is None else _find_sort(ups[0])
-    ids = down.routing(flow) if sort is None else argument(sort, 0, "input")
+    ids = down.routing(flow) if sort is None else argument(sort, 0)
     results = [layer.matmul.node for layer in layers]
-    paths = [_find_hidden(up, tokens, sort) for up in ups]
+    paths = [_find_hidden(up, count, sort) for up in ups]
     hidden, moves = paths[0][-1], {node for path in paths for node in path}
 
     def is_leaf(node: Node) -> bool:
@@ -146,13 +150,44 @@ def _find_bounds(flow: Flow, layers: Sequence[Routed]) -> _Bounds:
     piece = slices.cut(flow, outputs, is_leaf, owned=results)
     if not {hidden, *results} <= set(piece.leaves):
         raise Unproved("they do not feed one another")
-    bounds = _Bounds(hidden, ids, total, addends, sort, piece)
-    piece.check_static(bounds.top_k)
-    return bounds
+    return _Bounds(hidden, ids, total, addends, sort, piece)
+
+
+def _check_any_size(
+    flow: Flow, inputs: Inputs, bounds: _Bounds, layers: Sequence[Routed], routing_weights: Node
+) -> None:
+    """Refuse a block whose proof may hold only at the traced sizes."""
+    sizes = [s for layer in layers for n in layer.weight.stored for s in nodes.value(n).shape]
+    fixed = inputs.guardable([bounds.top_k, *sizes])
+    if torch_private.symbols(bounds.top_k) - fixed:
+        raise Unproved("its top_k is dynamic")
+    # The op requires that these have one number of tokens, which a source's gathers may not.
+    tokens.check_any_count(flow, bounds.piece, fixed, (bounds.hidden, bounds.ids, routing_weights))
+
+
+def _check_precision(flow: Flow, within: set[Node], total: Node, dtype: torch.dtype) -> None:
+    """Refuse a block that is more precise than the op, which rounds a float32 sum to `dtype`."""
+    if any(nodes.is_tensor(node) and dtype_of(node) == torch.float64 for node in within):
+        raise Unproved("it computes in float64")
+    node = total
+    while dtype not in (dtype_of(node), torch.float32):
+        after = nodes.readers(node)
+        moved = len(after) == 1 and (nodes.is_cast(after[0]) or _only_selects(after[0]))
+        if not moved or flow.writers(node):
+            kept = show(dtype_of(total))
+            raise Unproved(f"its sum stays in {kept}, and the op would round it to {show(dtype)}")
+        (node,) = after
+
+
+def _only_selects(node: Node) -> bool:
+    return nodes.is_reshape(node) or op_name(node) in ("getitem", "select", "slice")
 
 
 def _check_closed(flow: Flow, bounds: _Bounds, layers: Sequence[Routed]) -> tuple[Node, set[Node]]:
-    """The node to replace, which takes in a final cast, and the nodes that go with it."""
+    """Refuse a block whose inner values escape, or whose inputs change while it runs.
+
+    Returns the node to replace, which takes in a final cast, and the nodes that go with it.
+    """
     end, results = bounds.total, [layer.matmul.node for layer in layers]
     if len(after := nodes.readers(end)) == 1 and nodes.is_cast(after[0]) and not flow.writers(end):
         end = after[0]
@@ -186,7 +221,7 @@ def _operands(
     leaves: Sequence[Node],
     per_row: bool,
 ) -> tuple[str, Operands]:
-    """Gate and up may be rows of one weight. They are then views of it."""
+    """Build one projection's operands. Gate and up may be views of the rows of one weight."""
     start, step, count = projection.start, projection.step, projection.count
     scale = parts.scale
     block_n = weight.format.block_n or 1
@@ -212,11 +247,9 @@ def _operands(
 def _find_sum(down: Node) -> tuple[Node, list[tuple[Node, str]], int]:
     """The sum over slots, what it multiplies, and top_k. Axes are token, slot, column or 1."""
     for node in nodes.nearby(down, _REACH, forwards=True):
-        if op_name(node) == "sum" and (axis := argument(node, 1, "dim", "axis")) is not None:
-            source = argument(node, 0, "input")
-            axes = [axis] if isinstance(axis, int) else list(axis)
-            rank = len(shape_of(source))
-            if rank == 3 and [axis % rank for axis in axes] == [1]:
+        if op_name(node) == "sum" and (axes := nodes.axes(node, "dim")):
+            source = argument(node, 0)
+            if len(shape_of(source)) == 3 and axes == [1] and argument(node, "out") is None:
                 return node, [(source, "tjc")], shape_of(source)[1]
             break
         if node is not down and op_name(node) in MATMULS and (product := read_matmul(node)):
@@ -239,20 +272,20 @@ def _find_sort(up: Routed) -> Node:
     raise Unproved("their rows are not put in order by a sort")
 
 
-def _find_hidden(up: Routed, tokens: int, sort: Node | None) -> list[Node]:
+def _find_hidden(up: Routed, count: int, sort: Node | None) -> list[Node]:
     """The moves from the matmul back to the tensor with a row for each token, which comes last."""
     path = list(_moved_from(up.matmul.x))
     gathers = [i for i, node in enumerate(path) if op_name(node) in _INDEXING]
     for i, node in enumerate(path):
         sorted_yet = sort is not None and not (gathers and i > gathers[0])
-        if numel(node) == tokens * up.weight.k and not sorted_yet:
+        if numel(node) == count * up.weight.k and not sorted_yet:
             return path[: i + 1]
     raise Unproved("their input is not a copy of each token's row")
 
 
 def _moved_from(node: Node) -> Iterator[Node]:
     yield node
-    while op_name(node) in _MOVES and nodes.is_tensor(node := argument(node, 0, "input")):
+    while op_name(node) in _MOVES and nodes.is_tensor(node := argument(node, 0)):
         yield node
 
 
@@ -269,7 +302,7 @@ def _follows(flow: Flow, node: Node, seeds: list[Node]) -> bool:
 
 
 def _is_looked_up(node: Node, ids: Node, depth: int = 8) -> bool:
-    """Such as `bias[ids]`, or the ids counted."""
+    """Whether a node only indexes by the ids or counts them, as `bias[ids]` does."""
     if node is ids:
         return True
     moves = depth > 0 and op_name(node) in _MOVES | {"histc", "cumsum"}

@@ -1,6 +1,6 @@
 """One matmul on a recognised weight, as one canonical op."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Node
@@ -23,59 +23,72 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 ABSENT = (None,) * 5
 
 
-@dataclass
+@dataclass(frozen=True)
 class Epilogue:
     """The casts, scales and bias that follow a matmul and belong in the op."""
 
     end: Node
     bias: Node | None
-    factors: list[Factor] = field(default_factory=list)
-    covered: list[Node] = field(default_factory=list)
+    factors: tuple[Factor, ...] = ()
+    covered: tuple[Node, ...] = ()
 
 
 def read_epilogue(
     flow: Flow, start: Node, weight: Weight, bias: Node | None, needed: list[Node]
 ) -> Epilogue:
-    """`needed` are read at the end instead of at the start, so they must not change in between."""
-    found = Epilogue(start, bias)
-    scalable = weight.format in (NVFP4, FP8_TENSOR) and not weight.has_global_scale
+    """Find the longest epilogue after the matmul `start` that the op can compute.
+
+    The op rounds its result to the matmul's dtype, so the epilogue must end where the source has
+    that precision or less. The op runs at that end, so `needed` must not change on the way.
+    """
+    best = found = Epilogue(start, bias)
     needed = [*needed, *filter(None, [bias])]
     while len(users := nodes.readers(found.end)) == 1 and not flow.writers(found.end):
         (user,) = users
-        name, other = op_name(user), [arg for arg in user.args if arg is not found.end]
         if not all(flow.is_unchanged(node, start, user) for node in needed):
             break
-        if not (nodes.is_cast(user) and user.args[0] is found.end and dtype_of(user) in DTYPES):
-            if user.kwargs or len(other) != 1 or found.bias is not None:
-                break
-            (operand,) = other
-            if not isinstance(operand, Node) or not _is_row_vector(operand, weight.n, user, flow):
-                break
-            divides = name in ("div", "truediv") and user.args[0] is found.end
-            if name == "add" and shape_of(operand) == (weight.n,):
-                found.bias = operand
-            elif scalable and (name == "mul" or divides):
-                if flow.needs_gradient(operand, user):
-                    break
-                per_row = not nodes.is_scalar(operand)
-                found.factors.append(Factor(operand, -1 if divides else 1, per_row))
-            else:
-                break
-            needed.append(operand)
-        found.covered.append(found.end)
-        found.end = user
-    return found
+        if not nodes.is_tensor(user) or dtype_of(user) not in DTYPES:
+            break
+        if (longer := _extended(flow, found, user, weight)) is None:
+            break
+        needed += [node for node in nodes.operands(user) if node is not found.end]
+        found = replace(longer, end=user, covered=(*found.covered, found.end))
+        if dtype_of(start) in (dtype_of(user), torch.float32):
+            best = found
+    return best
 
 
-def _is_row_vector(node: Node, n: int, result: Node, flow: Flow) -> bool:
-    """One value, or one for each output, that leaves the shape of the product as it is."""
-    if not nodes.is_float(node) or not torch_private.is_plain(nodes.value(node)):
+def _extended(flow: Flow, found: Epilogue, user: Node, weight: Weight) -> Epilogue | None:
+    """Add the scale or the bias that `user` applies. None if it is neither, nor a cast."""
+    if nodes.is_cast(user):
+        return found
+    name, given = op_name(user), nodes.arguments(user)
+    others = [arg for arg in given if arg is not found.end]
+    if len(given) != 2 or len(others) != 1 or found.bias is not None:
+        return None
+    (operand,) = others
+    if not _is_row_vector(flow, operand, weight, found.end):
+        return None
+    if name == "add" and shape_of(operand) == (weight.n,):
+        return replace(found, bias=operand)
+    divides = name in ("div", "truediv") and given[0] is found.end
+    scalable = weight.format in (NVFP4, FP8_TENSOR) and not weight.has_global_scale
+    if not (scalable and (name == "mul" or divides)) or flow.needs_gradient(operand, user):
+        return None
+    factor = Factor(operand, -1 if divides else 1, per_row=not nodes.is_scalar(operand))
+    return replace(found, factors=(*found.factors, factor))
+
+
+def _is_row_vector(flow: Flow, node: Node, weight: Weight, product: Node) -> bool:
+    """Whether it is one value, or one for each output, and keeps the product's shape."""
+    if not nodes.is_float(node) or not torch_private.is_plain(traced := nodes.value(node)):
         return False
-    product = next(arg for arg in result.all_input_nodes if arg is not node)
-    on_device = nodes.value(node).device == nodes.value(product).device
-    if not on_device or len(shape_of(node)) > len(shape_of(product)):
+    guarded = (torch_private.symbols(nodes.value(each)) for each in weight.stored)
+    if torch_private.symbols(traced).difference(*guarded) or flow.is_restrided(node):
         return False
-    per_output = shape_of(node)[-1:] == (n,) and nodes.numel(node) == n
+    if traced.device != nodes.value(product).device or traced.dim() > len(shape_of(product)):
+        return False
+    per_output = shape_of(node)[-1:] == (weight.n,) and nodes.numel(node) == weight.n
     return nodes.is_scalar(node) or (per_output and not flow.follows_matmul(node))
 
 
@@ -90,13 +103,16 @@ def check_operands(flow: Flow, matmul: Node, x: Node, weight: Weight) -> None:
 
 def unwidened(flow: Flow, x: Node, dtype: torch.dtype, end: Node) -> Node:
     """`y`, if `x` is `y.float()` and `y` has this dtype: the ops accumulate in float32 anyway."""
-    source = argument(x, 0)
-    if not nodes.is_cast(x) or (dtype_of(source), dtype_of(x)) != (dtype, torch.float32):
+    if not nodes.is_cast(x):
+        return x
+    source: Node = argument(x, 0)
+    if (dtype_of(source), dtype_of(x)) != (dtype, torch.float32):
         return x
     return source if flow.is_unchanged(source, x, end) and not flow.writers(x) else x
 
 
 def dense(flow: Flow, matmul: Matmul, weight: Weight) -> Rewrite:
+    """Rewrite a matmul on one weight, with its epilogue, as `fp4pass::linear`."""
     bias, n, k = matmul.bias, matmul.n, matmul.k
     if bias is not None:
         flow.check_ordinary([bias])
@@ -126,7 +142,7 @@ def call_linear(build: Builder, x: Node, weight: Weight, tail: Epilogue) -> Node
 
 
 def routed(flow: Flow, matmul: Matmul, weight: Weight) -> Rewrite:
-    """A matmul in which each row has its own expert: experts that are a single projection."""
+    """Rewrite a matmul in which each row has its own expert as a one-projection experts op."""
     if matmul.bias is not None:
         raise Unproved("its matmul on experts has a bias")
 
@@ -167,12 +183,16 @@ def before_copies(flow: Flow, ids: Node) -> Node:
 
 
 def wrapped_ids(build: Builder, flow: Flow, ids: Node, count: int) -> Node:
-    """Indexing counts a negative id from the end, where the ops would ignore it."""
+    """Wrap negative ids, which indexing counts from the end and the ops would ignore."""
     source = before_copies(flow, ids)
-    maker = argument(source, 0)
-    ranked = op_name(source) == "getitem" and op_name(maker) in ("topk", "sort", "max")
-    floor = argument(source, 1, "min") if op_name(source) == "clamp" else None
-    natural = (ranked and source.args[1] == 1) or (isinstance(floor, int) and floor >= 0)
+    natural = False
+    if op_name(source) == "getitem":
+        maker, index = nodes.arguments(source)
+        natural = op_name(maker) in ("topk", "sort", "max") and not nodes.is_tensor(maker)
+        natural &= index == 1
+    elif op_name(source) == "clamp":
+        low, high = argument(source, "min"), argument(source, "max")
+        natural = all(isinstance(bound, int) and bound >= 0 for bound in (low, high or 0))
     if natural and not flow.writers(source):
         return ids
     return build(aten.remainder.Scalar, ids, count)
@@ -188,7 +208,7 @@ def _call_routed(build: Builder, x: Node, ids: Node, weight: Weight) -> Node:
 
 
 def _in_nibble_order(build: Builder, x: Node, weight: Weight) -> Node:
-    """Two columns that share a byte share a scale, so swapping them in x undoes a swap in it."""
+    """Swap pairs of x's columns if the weight has the high nibble first. A pair shares a scale."""
     if not weight.high_nibble_first:
         return x
     pairs = build(aten.unflatten.int, x, -1, [weight.k // 2, 2])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from fp4pass.graph.flow import GROUPED
-from fp4pass.graph.nodes import Unproved, argument, is_tensor, op_name, shape_of
+from fp4pass.graph.nodes import Unproved, argument, arguments, is_tensor, op_name, shape_of
 
 _BATCH = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
@@ -65,7 +65,7 @@ class Matmul:
         return shape_of(self.weight)[self.weight_axes.index(axis)]
 
     def check_row_wise(self) -> None:
-        """Each matrix of the stack must meet one row of x, and give one row of the result."""
+        """Require that each matrix of the stack meets one row of x, and gives one of the result."""
 
         def long(axes: str, node: Node) -> str:
             return "".join(a for a, size in zip(axes, shape_of(node), strict=True) if size != 1)
@@ -78,27 +78,26 @@ class Matmul:
 
 
 def read_matmul(node: Node) -> Matmul | None:
-    """With the right-hand operand as the weight. None if the node is not a plain product of two."""
+    """Read a plain product of two tensors, taking the right-hand one as the weight. Else None."""
     name = op_name(node)
-    if node.kwargs.get("out") is not None or not is_tensor(node):
+    if argument(node, "out") is not None or not is_tensor(node):
         return None
     if name == "einsum":
         return _einsum(node)
     bias, first = None, 0
     if name == "addmm":
-        if len(node.args) > 3 or any(node.kwargs.get(key, 1) != 1 for key in ("alpha", "beta")):
+        if len(arguments(node)) > 3:  # alpha or beta
             return None
-        bias, first = argument(node, 0, "input"), 1
-    x = argument(node, first, "mat1" if first else "input", "mat_a")
-    weight = argument(node, first + 1, "weight", "other", "mat2", "mat_b", "vec")
+        bias, first = argument(node, 0), 1
+    x, weight = argument(node, first), argument(node, first + 1)
     if not (is_tensor(x) and is_tensor(weight)):
         return None
     x_rank, weight_rank = len(shape_of(x)), len(shape_of(weight))
     if name == "linear" and weight_rank == 2:
         rows = _BATCH[: x_rank - 1]
-        return Matmul(node, x, weight, rows + "k", "nk", rows + "n", argument(node, 2, "bias"))
-    if name in GROUPED and (x_rank, weight_rank) == (2, 3) and argument(node, 3, "bias") is None:
-        return Matmul(node, x, weight, "mk", "ekn", "mn", None, argument(node, 2, "offs"))
+        return Matmul(node, x, weight, rows + "k", "nk", rows + "n", argument(node, "bias"))
+    if name in GROUPED and (x_rank, weight_rank) == (2, 3) and argument(node, "bias") is None:
+        return Matmul(node, x, weight, "mk", "ekn", "mn", None, argument(node, "offs"))
     if name not in ("matmul", "mm", "addmm", "bmm", "mv"):
         return None
     batch = _BATCH[: max(x_rank, weight_rank, 2) - 2]
@@ -108,9 +107,7 @@ def read_matmul(node: Node) -> Matmul | None:
 
 
 def _einsum(node: Node) -> Matmul | None:
-    equation, *tensors = node.args
-    if tensors and isinstance(tensors[0], list | tuple):
-        tensors = list(tensors[0])
+    equation, tensors = argument(node, 0), argument(node, 1)
     if not isinstance(equation, str) or len(tensors) != 2:
         return None
     x, weight = tensors

@@ -18,10 +18,10 @@ from fp4pass.graph.inputs import Inputs, ProgramInputs
 from fp4pass.graph.nodes import (
     Unproved,
     argument,
+    arguments,
     dtype_of,
     is_cast,
     is_scalar,
-    is_tensor,
     op_name,
     readers,
     shape_of,
@@ -49,12 +49,12 @@ def is_source(node: Node) -> bool:
 
 
 def _untransposed(node: Node) -> Node:
-    """Decomposing a program turns `linear` into a transpose and `addmm`."""
-    return argument(node, 0) if is_tensor(node) and swaps_last_axes(node) else node
+    """Look through a transpose, which decomposing `linear` into `addmm` leaves."""
+    return argument(node, 0) if swaps_last_axes(node) else node
 
 
 def read_layer(matmul: Matmul, flow: Flow, inputs: Inputs) -> tuple[Matmul, Weight]:
-    """The matmul comes back with the unquantized input, if a scheme describes its quantization."""
+    """Read the weight. The matmul returned has the unquantized input, if a scheme describes it."""
     quantized = _untransposed(matmul.weight)
     found = _read_op(quantized)
     if found is None:
@@ -65,7 +65,7 @@ def read_layer(matmul: Matmul, flow: Flow, inputs: Inputs) -> tuple[Matmul, Weig
     ):
         raise Unproved("ModelOpt's weights can be packed only as constants of an exported program")
     axes = matmul.weight_axes if quantized is matmul.weight else matmul.weight_axes[::-1]
-    if axes != matmul.n + matmul.k or flow.writers(matmul.weight):
+    if axes != matmul.n + matmul.k or any(map(flow.writers, (matmul.weight, *covered))):
         raise Unproved("its quantized weight is written to, or is not summed over its last axis")
     if any(len(readers(node)) > 1 for node in (quantized, matmul.weight)):
         raise Unproved("its quantized weight is used again elsewhere")
@@ -78,8 +78,9 @@ def read_layer(matmul: Matmul, flow: Flow, inputs: Inputs) -> tuple[Matmul, Weig
     _check_calibrated(inputs.values[amax])
 
     scheme, input_amax, given = "16bit", None, _read_op(matmul.x)
-    if given and given.format == format and is_scalar(given.amax) and not flow.writers(matmul.x):
-        known = inputs.values.get(given.amax) is not None and not flow.writers(given.amax)
+    if given and given.format == format and is_scalar(given.amax):
+        written = any(map(flow.writers, (given.amax, *given.covered)))
+        known = inputs.values.get(given.amax) is not None and not written
         if known and flow.is_unchanged(given.source, matmul.x, matmul.node):
             _check_calibrated(inputs.values[given.amax])
             scheme, input_amax, covered = format.name, given.amax, covered + given.covered
@@ -106,10 +107,11 @@ def read_layer(matmul: Matmul, flow: Flow, inputs: Inputs) -> tuple[Matmul, Weig
 
 
 def _read_op(node: Node) -> _Quantization | None:
-    """The integer arguments are bits in all and bits of exponent."""
-    if op_name(node) == _STATIC and node.args[2:4] == (8, 4):
+    """Read a quantize op. Its integer arguments are total bits and exponent bits."""
+    given = arguments(node) if op_name(node) in (_STATIC, _BLOCKED) else ()
+    if op_name(node) == _STATIC and (argument(node, 2), argument(node, 3)) == (8, 4):
         format, amax = FP8_TENSOR, argument(node, 1)
-    elif op_name(node) == _BLOCKED and (node.args[1], *node.args[3:7]) == (16, 4, 2, 8, 4):
+    elif op_name(node) == _BLOCKED and (given[1], *given[3:7]) == (16, 4, 2, 8, 4):
         format, amax = NVFP4, argument(node, 2)
     else:
         return None
@@ -130,7 +132,7 @@ def _check_calibrated(amax: Tensor) -> None:
 
 
 def _pack(weight: Tensor, format: Format, factor: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The codes and the block scales. Unlike our own rounding, a block's scale may become zero."""
+    """Round a weight to codes and block scales as ModelOpt does: a scale may become zero."""
     if format == FP8_TENSOR:
         return codec.encode_e4m3(weight / factor.reshape(-1, 1)), None
     blocks = weight.unflatten(1, (-1, 16))

@@ -1,4 +1,7 @@
-"""Read a traced slice backwards: from a position in its result to the term for that element."""
+"""Read a traced slice backwards: from a position in its result to the term for that element.
+
+A traced slice holds only ATen overloads, whose arguments are already in their schema's order.
+"""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -96,7 +99,7 @@ class Reader:
         return self._in(node, [c if s > 1 else Index() for c, s in zip(own, shape, strict=True)])
 
     def _strided(self, node: Node, position: Index) -> Term:
-        """Any view: applied to a contiguous tensor, its strides say where each element is from."""
+        """Read through a view. Its strides on a contiguous tensor give each element's source."""
         maker = argument(node, 0) if op_name(node) == "getitem" else node
         source = argument(maker, 0)
         blank = torch.empty(shape_of(source), device="meta")
@@ -164,7 +167,7 @@ class Reader:
         return self.at(source, ravel(coordinates, shape))
 
     def _value(self, node: Node) -> Any:
-        """The whole of a small tensor that is made of literals and tables."""
+        """Evaluate a small tensor that is made of literals and tables."""
         if node.op == "get_attr":
             return getattr(self.module, str(node.target))
         if node in self.leaves and self.leaves[node] in self.tables:
@@ -200,11 +203,11 @@ class Reader:
         return self._in(argument(node, 0), at)
 
     def _read_stack(self, node: Node, at: list[Index]) -> Term:
-        which = at.pop(argument(node, 1, "dim", default=0)).constant()
+        which = at.pop(argument(node, "dim")).constant()
         return self._in(argument(node, 0)[which], at)
 
     def _read_cat(self, node: Node, at: list[Index]) -> Term:
-        axis = argument(node, 1, "dim", default=0)
+        axis = argument(node, "dim")
         for part in filter(numel, argument(node, 0)):
             if at[axis].is_below(shape_of(part)[axis]):
                 break
@@ -216,12 +219,12 @@ class Reader:
         for back, before in enumerate(argument(node, 1)[::2], 1):
             at[-back] += -before
             if at[-back].is_below(0) or not at[-back].is_below(shape_of(source)[-back]):
-                return Constant(argument(node, 2, "value", default=0), dtype_of(node))
+                return Constant(argument(node, "value"), dtype_of(node))
         return self._in(source, at)
 
     def _read_slice_scatter(self, node: Node, at: list[Index]) -> Term:
-        axis = argument(node, 2, "dim", default=0)
-        bounds = (argument(node, i, key) for i, key in enumerate(("start", "end", "step"), 3))
+        axis = argument(node, "dim")
+        bounds = (argument(node, key) for key in ("start", "end", "step"))
         start, end, step = slice(*bounds).indices(shape_of(node)[axis])
         if not at[axis].is_below(start) and at[axis].is_below(end):
             quotient, rest = divmod(at[axis] + -start, step)
@@ -239,10 +242,10 @@ class Reader:
         return self._in(part, at)
 
     def _read_index_put(self, node: Node, at: list[Index]) -> Term:
-        """Only `x[mask] = number`."""
+        """Read `x[mask] = number`, and refuse any other `index_put`."""
         base, (mask, *more), fill = (argument(node, i) for i in range(3))
         masked = not more and dtype_of(mask) == torch.bool and shape_of(mask) == shape_of(base)
-        if not masked or numel(fill) != 1 or argument(node, 3, "accumulate"):
+        if not masked or numel(fill) != 1 or argument(node, "accumulate"):
             raise Unproved("it is written to at positions that depend on a tensor")
         args = (self._in(mask, at), self.at(fill, Index()), self._in(base, at))
         return Apply(aten.where.self, tuple(map(_settled, args)), {}, dtype_of(node))
@@ -253,7 +256,7 @@ def _cast(term: Term, dtype: torch.dtype) -> Term:
 
 
 def _settled(arg: Any) -> Any:
-    """Arithmetic on a position takes a case for each of its values."""
+    """Turn a position into a constant for arithmetic, which takes a case for each of its values."""
     return Constant(arg.index.constant(), arg.dtype) if isinstance(arg, Position) else arg
 
 

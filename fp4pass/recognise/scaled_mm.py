@@ -31,7 +31,7 @@ from fp4pass.kernels.operands import (
 )
 from fp4pass.kernels.tiling import tiled_shape
 from fp4pass.ops.decode_input import DECODE_INPUT
-from fp4pass.recognise import activations, linears, slices, weights
+from fp4pass.recognise import activations, linears, weights
 from fp4pass.recognise.weights import Factor, Parts, Weight
 
 aten = torch.ops.aten
@@ -49,18 +49,18 @@ class _Side(NamedTuple):
     global_scales: tuple[Node, ...] = ()
 
 
-def read(node: Node, flow: Flow, answers: slices.Answers) -> Rewrite:
+def read(node: Node, flow: Flow) -> Rewrite:
     a, b, bias = _arguments(node)
     flow.check_ordinary((a.data, a.scale, b.data, b.scale))
     if not flow.is_packed(b.data) or flow.follows_matmul(b.data):
         raise Unproved("the second operand of its _scaled_mm is not a stored weight")
     format, input_format = _formats(a, b)
     n, k = shape_of(b.data)[1], shape_of(b.data)[0] * format.per_byte
-    if torch_private.symbols(value(b.data)):
+    if torch_private.symbols(value(b.data)) or torch_private.symbols(value(b.scale)):
         raise Unproved("its weight has a dynamic shape")
     stored = (b.data, b.scale, *b.global_scales)
     weights.check_frozen(flow, stored, node)
-    quantizer = activations.read_quantizer(flow, answers, node, a.data, a.scale, input_format)
+    quantizer = activations.read_quantizer(flow, node, a.data, a.scale, input_format)
 
     def parts(build: Builder) -> Parts:
         data = build.bitcast(build.contiguous(_transposed(build, b.data)), format.data_dtype)
@@ -92,11 +92,12 @@ def read(node: Node, flow: Flow, answers: slices.Answers) -> Rewrite:
     path = activations.before_reshapes(flow, quantizer.x, tail.end) if quantizer else []
 
     def emit(build: Builder) -> Node:
-        dtype = dtype_of(tail.end)
         if not path:
-            rows = build(DECODE_INPUT, a.data, a.scale, input_format.name, dtype)
+            # Codes times scales can overflow float16, or vanish in it, where the product does not.
+            wide = torch.bfloat16 if dtype_of(node) == torch.bfloat16 else torch.float32
+            rows = build(DECODE_INPUT, a.data, a.scale, input_format.name, wide)
         else:
-            x = build.cast(path[-1], torch.promote_types(dtype_of(path[-1]), dtype))
+            x = build.cast(path[-1], torch.promote_types(dtype_of(path[-1]), dtype_of(tail.end)))
             rows = build.reshape(x, -1, k)
         return linears.call_linear(build, rows, weight, tail)
 
@@ -109,25 +110,25 @@ def _transposed(build: Builder, node: Node) -> Node:
 
 
 def _arguments(node: Node) -> tuple[_Side, _Side, Node | None]:
-    a, b = argument(node, 0, "input", "self"), argument(node, 1, "mat2")
-    if node.kwargs.get("out") is not None:
+    a, b = argument(node, 0), argument(node, 1)
+    if argument(node, "out") is not None:
         raise Unproved("its _scaled_mm writes into a given tensor")
     if op_name(node) == "_scaled_mm":
-        if argument(node, 5, "scale_result") is not None:
+        if argument(node, "scale_result") is not None:
             raise Unproved("its _scaled_mm scales its result")
-        scale_a, scale_b = argument(node, 2, "scale_a"), argument(node, 3, "scale_b")
-        return _Side(a, scale_a), _Side(b, scale_b), argument(node, 4, "bias")
+        scale_a, scale_b = argument(node, "scale_a"), argument(node, "scale_b")
+        return _Side(a, scale_a), _Side(b, scale_b), argument(node, "bias")
 
-    def side(data: Node, first: int, name: str) -> _Side:
-        scale, *more = argument(node, first, f"scale_{name}")
-        tiled = list(argument(node, first + 2, f"swizzle_{name}") or ())[:1] == [1]
+    def side(data: Node, name: str) -> _Side:
+        scale, *more = argument(node, f"scale_{name}")
+        tiled = list(argument(node, f"swizzle_{name}") or ())[:1] == [1]
         if tiled != (dtype_of(scale).itemsize == 1) or any(numel(other) != 1 for other in more):
             raise Unproved("its scaled_mm has scales in an unknown layout")
         return _Side(data, scale, tuple(more))
 
-    if argument(node, 10, "contraction_dim"):
+    if argument(node, "contraction_dim"):
         raise Unproved("its scaled_mm names the axes to sum over")
-    return side(a, 2, "a"), side(b, 5, "b"), argument(node, 8, "bias")
+    return side(a, "a"), side(b, "b"), argument(node, "bias")
 
 
 def _formats(a: _Side, b: _Side) -> tuple[Format, Format]:

@@ -2,27 +2,27 @@
 
 Tracing removes the differences between Python spellings and turns writes into values. It is slow,
 so a slice has a key that is the same wherever the same code ran on the same shapes, and each
-question about it is answered once.
+question about it is answered once. Dynamic sizes take their traced values; see `tokens`.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
 from fp4pass import torch_private
-from fp4pass.graph import nodes
+from fp4pass.graph import effects, nodes
 from fp4pass.graph.flow import Flow
-from fp4pass.graph.nodes import Unproved, op_name, value
+from fp4pass.graph.nodes import Unproved, argument, is_number, op_name, value
+from fp4pass.recognise import answers
 
 MAX_NODES = 256
-T = TypeVar("T")
 
 # The ops in which a dynamic size can only be a size.
-_SIZED = nodes.RESHAPES | {"expand", "broadcast_to", "arange", "empty", "zeros", "ones"}
+_SIZED = nodes.RESHAPES | {"expand", "broadcast_to", "empty", "zeros", "ones"}
 _SIZED |= {"new_empty", "new_zeros", "new_ones"}
 
 
@@ -40,12 +40,11 @@ class Slice:
 
     @property
     def key(self) -> Hashable:
-        return self.layouts, repr(self.steps)
+        """All that its trace depends on. `repr` tells 1 from 1.0, and 0.0 from -0.0."""
+        return self.layouts, tuple(step.target for step in self.steps), repr(self.steps)
 
-    def check_static(self, *fixed: Any) -> None:
-        """The trace took each dynamic number as a constant, which only `fixed` sizes will be."""
-        if self.numbers.difference(*map(torch_private.symbols, fixed)):
-            raise Unproved("it uses a number that can change from call to call")
+    def traced(self) -> fx.GraphModule:
+        return answers.get(("trace", self.key), self.trace)
 
     def trace(self) -> fx.GraphModule:
         def run(*leaves: Tensor) -> list[Tensor]:
@@ -107,7 +106,7 @@ def cut(
     is_leaf: Callable[[Node], bool],
     owned: Collection[Node] = (),
 ) -> Slice:
-    """Everything between the leaves and `outputs`, with the writes to it.
+    """Cut out everything between the leaves and `outputs`, with the writes to it.
 
     Writes to `owned` leaves are part of the slice. Other leaves must not change while it runs.
     """
@@ -116,7 +115,7 @@ def cut(
     pending = [(node, False) for node, _ in outputs]
     while pending:
         node, writes = pending.pop()
-        if node in found or _is_number(node):
+        if node in found or is_number(node):
             continue
         found[node] = not writes and is_leaf(node)
         if len(found) > MAX_NODES:
@@ -151,13 +150,13 @@ def _number(
                 return torch.device("cpu")
             if not isinstance(arg, Node):
                 return arg
-            if not _is_number(arg):
+            if not is_number(arg):
                 return slots.get(arg) or _Template(_layout(arg))
-            if op_name(node) not in _SIZED:
+            if not _takes_only_sizes(node):
                 numbers.update(torch_private.symbols(value(arg)))
             return fx.node.map_aggregate(value(arg), _concrete)
 
-        if node.op not in ("call_function", "call_method") or "::" in op_name(node):
+        if "::" in op_name(node) or effects.known(node) is None:  # a trace may miss its writes
             raise Unproved(f"it is computed by {op_name(node)}, which cannot be looked into")
         return _Step(
             node.op, node.target, *fx.node.map_aggregate((node.args, node.kwargs), convert)
@@ -170,8 +169,11 @@ def _number(
     return Slice(tuple(leaves), tuple(body), tuple(outputs), steps, frozenset(numbers))
 
 
-def _is_number(node: Node) -> bool:
-    return isinstance(value(node), int | float | torch.SymInt | torch.SymFloat | torch.Size)
+def _takes_only_sizes(node: Node) -> bool:
+    """Whether any dynamic number that a node is given shows in the shape of its result."""
+    if op_name(node) != "arange":
+        return op_name(node) in _SIZED
+    return argument(node, "start") in (None, 0) and argument(node, "step") in (None, 1)
 
 
 def _concrete(number: Any) -> Any:
@@ -188,27 +190,3 @@ def _layout(node: Node) -> torch_private.Layout:
         tuple(map(torch_private.hint, value(node).stride())),
         value(node).dtype,
     )
-
-
-@dataclass
-class Answers:
-    """What is already known about slices, refusals included."""
-
-    _known: dict[Hashable, Any] = field(default_factory=dict)
-
-    def get(self, key: Hashable, find: Callable[[], T]) -> T:
-        if key not in self._known:
-            try:
-                with torch_private.outside_tracing():
-                    self._known[key] = find()
-            except Unproved as refusal:
-                self._known[key] = refusal
-            except RecursionError:
-                self._known[key] = Unproved("it is computed by too long a chain of ops to follow")
-        if isinstance(self._known[key], Unproved):
-            raise Unproved(str(self._known[key]))
-        answer: T = self._known[key]
-        return answer
-
-    def traced(self, piece: Slice) -> fx.GraphModule:
-        return self.get(("trace", piece.key), piece.trace)

@@ -13,6 +13,7 @@ from fp4pass.graph.nodes import (
     argument,
     is_cast,
     is_tensor,
+    nodes_in,
     op_name,
     shape_of,
     show,
@@ -58,6 +59,8 @@ def read_weight(matmul: Matmul, flow: Flow) -> Weight:
     name = type(tensor).__name__
     if name not in _READERS:
         raise Unproved(f"torchao's {name} is not one of {', '.join(_READERS)}")
+    if is_torchao(matmul.weight) and nodes_in(matmul.node.kwargs):
+        raise Unproved("its matmul is given a tensor by keyword, which torchao may ignore")
     *stack, n, k = shape_of(holder)
     if bool(stack) != (matmul.offsets is not None):
         raise Unproved(f"a stack of {name}s is supported only in grouped_mm")
@@ -102,7 +105,7 @@ def read_weight(matmul: Matmul, flow: Flow) -> Weight:
 
 
 def _untranspose(matmul: Matmul) -> tuple[Node, tuple[Node, ...]]:
-    """The stored [(E,) N, K] tensor, and the steps between it and the matmul."""
+    """Find the stored [(E,) N, K] tensor, and the steps between it and the matmul."""
     node, steps = matmul.weight, []
     while not is_stored(node):
         if not _is_passed_through(node):

@@ -33,31 +33,39 @@ class TableSwitch:
         return (self._rewritten if same else self._original())(*args)
 
     def _is_same(self, position: int, table: Tensor) -> bool:
-        """Reading a table on a GPU waits for it, so that is done only after a write."""
+        """Compare a table with the compiled one. A GPU's is read again only after a write."""
         if table.is_cpu:
-            return torch.equal(table, self._tables[position])
+            return _equal(table, self._tables[position])
         state = (table.data_ptr(), torch_private.write_count(table))
         known = self._verdicts[position].get(table)
         if known is None or known[0] != state:
-            known = self._verdicts[position][table] = (
-                state,
-                torch.equal(table, self._tables[position]),
-            )
+            known = self._verdicts[position][table] = state, _equal(table, self._tables[position])
         return bool(known[1])
 
 
+def _equal(a: Tensor, b: Tensor) -> bool:
+    """`torch.equal`, except that NaN equals NaN: a table of E4M3's values has two."""
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())
+
+
 def assert_in_graph(module: fx.GraphModule, tables: Mapping[int, Tensor]) -> None:
-    """Catches the writes that `write_count` misses, at no cost to the host under CUDA graphs."""
-    graph, by_device = module.graph, defaultdict(list)
+    """Make the graph assert that these inputs hold these values.
+
+    That catches the writes that `write_count` misses, at no cost to the host under CUDA graphs.
+    """
+    graph, by_kind = module.graph, defaultdict(list)
     for position, table in tables.items():
-        by_device[table.device].append(position)
+        by_kind[table.device, table.dtype].append(position)
     inputs, call = graph.find_nodes(op="placeholder"), graph.call_function
     with graph.inserting_before(graph.output_node()):
-        for device, positions in by_device.items():
+        for (device, dtype), positions in by_kind.items():
             values = torch.cat([tables[position].flatten() for position in positions])
-            settings: dict[str, Any] = {"dtype": values.dtype, "device": device}
+            settings: dict[str, Any] = {"dtype": dtype, "device": device}
             expected = call(torch.tensor, (values.tolist(),), settings)
             actual = call(torch.cat, ([call(torch.flatten, (inputs[p],)) for p in positions],))
-            same = call(torch.all, (call(torch.eq, (actual, expected)),))
-            call(torch_private.ASSERT_OP, (same, TABLE_CHANGED))
+            same = call(torch.eq, (actual, expected))
+            if bool((values != values).any()):
+                both = tuple(call(torch.ne, (each, each)) for each in (actual, expected))
+                same = call(torch.logical_or, (same, call(torch.logical_and, both)))
+            call(torch_private.ASSERT_OP, (call(torch.all, (same,)), TABLE_CHANGED))
     module.recompile()

@@ -67,7 +67,7 @@ class Operands(NamedTuple):
 def operands(
     build: Builder, weight: Weight, parts: Parts, bias: Node | None = None, per_row: bool = False
 ) -> tuple[Format, Operands]:
-    """`per_row` asks for fp8_channel even where fp8_tensor would do."""
+    """Build a projection's operands. `per_row` asks for fp8_channel where fp8_tensor would do."""
     stack = (weight.experts,) if weight.experts else ()
     per_row = (per_row and parts.scale is None) or any(f.per_row for f in parts.factors)
     product = _product(build, parts, (*stack, weight.n) if per_row else stack)
@@ -82,10 +82,11 @@ def operands(
 
 
 def _product(build: Builder, parts: Parts, shape: tuple[int, ...]) -> Node | None:
-    """Float32 of `shape`. A single stored float32 multiplier is only viewed."""
+    """Multiply the factors into a float32 scale of `shape`. A lone float32 one is only viewed."""
     product = None
+    is_wide = any(nodes.dtype_of(factor.node) == torch.float64 for factor in parts.factors)
     for node, power, _ in sorted(parts.factors, key=lambda factor: -factor.power):
-        node = _spread(build, build.cast(node, torch.float32), shape)
+        node = _spread(build, build.cast(node, torch.float64 if is_wide else torch.float32), shape)
         for _ in range(abs(power)):
             if product is None:
                 product = node if power > 0 else build(aten.reciprocal.default, node)
@@ -93,11 +94,12 @@ def _product(build: Builder, parts: Parts, shape: tuple[int, ...]) -> Node | Non
                 product = build(aten.mul.Tensor if power > 0 else aten.div.Tensor, product, node)
     if product is None:
         return build.full(shape, parts.gain) if parts.scale is None or parts.gain != 1 else None
-    return product if parts.gain == 1 else build(aten.mul.Tensor, product, parts.gain)
+    product = product if parts.gain == 1 else build(aten.mul.Tensor, product, parts.gain)
+    return build.cast(product, torch.float32)
 
 
 def _spread(build: Builder, node: Node, shape: tuple[int, ...]) -> Node:
-    """One value, one per expert or all of `shape`'s, as a tensor of that shape."""
+    """Broadcast one value, or one for each expert, to a dense tensor of `shape`."""
     if numel(node) == torch.Size(shape).numel():
         node = build.reshape(node, *shape)
         dense = shape_of(node)[-1:] in ((), (1,)) or torch_private.hint(value(node).stride(-1)) == 1
@@ -107,7 +109,7 @@ def _spread(build: Builder, node: Node, shape: tuple[int, ...]) -> Node:
 
 
 def check_frozen(flow: Flow, tensors: tuple[Node, ...], result: Node) -> None:
-    """The ops read these in place and give them no gradient."""
+    """Refuse weights that are written to or trained: the ops read them late, with no gradient."""
     if any(flow.writers(node) for node in tensors):
         raise Unproved("a tensor that its weight is stored in is written to")
     if any(flow.needs_gradient(node, result) for node in tensors):
@@ -115,7 +117,7 @@ def check_frozen(flow: Flow, tensors: tuple[Node, ...], result: Node) -> None:
 
 
 def check_private(flow: Flow, body: Sequence[Node], matmul: Matmul) -> None:
-    """A weight that has to be expanded anyway is no faster for being read packed as well."""
+    """Refuse a dequantized weight that has other uses, since it would be expanded anyway."""
     inside = {*body, matmul.node}
     for node in body:
         if not (nodes.is_float(node) and flow.is_packed(node)):
