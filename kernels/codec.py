@@ -35,10 +35,10 @@ def _look_up(table: Tensor, codes: Tensor) -> Tensor:
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:
-    """The same on every device.
+    """`x / divisor`, with the same bits on every device.
 
-    Given a number, CUDA multiplies by its reciprocal. A scale that is then off in its last bit
-    rounds ties the other way, and 16-bit values are often ties.
+    Given a Python number, CUDA multiplies by its reciprocal. A scale that is then off in its last
+    bit rounds ties the other way, and 16-bit values are often ties.
     """
     return x / x.new_full((), divisor)
 

@@ -129,7 +129,7 @@ class Experts(NamedTuple):
         return [self.down, *self.first]
 
     def of(self, projections: Sequence[Projection]) -> "Experts":
-        """The same block on other `projections`."""
+        """The same block with other `projections`, in the order down, up, gate."""
         down, up, gate, *_ = (*projections, None, None)
         assert down is not None
         return Experts(gate, up, down, self.activation)
@@ -157,7 +157,7 @@ class Fused(NamedTuple):
 
     @property
     def widths(self) -> list[int]:
-        """Of the outputs."""
+        """The N of each output."""
         return [weight.n for weight in self.projections[: 1 if self.activation else None]]
 
 

@@ -1,4 +1,4 @@
-"""What the choice would be if something were different: the layout to pack for, and hints."""
+"""Asks the choice "what if": which layout to pack for, and what would unlock a faster kernel."""
 
 import dataclasses
 import functools
@@ -28,7 +28,11 @@ def proven(problem: Problem, target: Target, activations: str, allowed: Allowed)
 
 
 def best_layout(problem: Problem, target: Target, activations: str, allowed: Allowed) -> str:
-    """A weight has one layout, so a backend gets its own only if every step can live with that."""
+    """The layout to pack a layer's weights in.
+
+    A weight has one layout, so a backend gets its own only if the kernels for every token count can
+    read it.
+    """
     anyhow = dataclasses.replace(problem, layout=ANY_LAYOUT)
     steps = choose(anyhow, target, activations, allowed).steps
     wanted = next((step.layout for step in reversed(steps) if step.layout), layouts.CHECKPOINT)

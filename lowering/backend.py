@@ -36,7 +36,10 @@ class Backend:
         return self.kernels[problem.op].offers(problem, target)
 
     def kernel(self, op: str, definition: Callable[..., Any]) -> Kernel:
-        """`definition` is the op in plain torch, which is what the reference backend runs."""
+        """Its kernel for `op`.
+
+        Only the reference backend uses `definition`, the op in plain torch.
+        """
         if op not in self.kernels:
             raise Error(f"{self.name} has no {op} kernel; was this graph made by a newer fp4pass?")
         return self.kernels[op]

@@ -125,7 +125,10 @@ def _permitted_offers(
 
 
 def _invariant(offers: list[Offer], problem: Problem) -> list[Offer]:
-    """One kernel must serve every token count, and no scale may come from the whole batch."""
+    """The offers that are batch-invariant, each extended to every token count.
+
+    None may take a scale from the whole batch.
+    """
     return [
         dataclasses.replace(offer, max_tokens=None)
         for offer in offers
@@ -156,9 +159,10 @@ def _fast_from(offer: Offer, layout: str) -> float:
 
 
 def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) -> tuple[Step, ...]:
-    """A user's order of backends holds even where a later one would be faster.
+    """The best candidate for each range of token counts.
 
-    Only a kernel made for few tokens steps aside in either case, if there is another.
+    With `strict_order`, the user's order of backends holds even where a later one would be faster.
+    In either case a kernel made for few tokens gives way above its range, if there is another.
     """
 
     def best(tokens: int) -> _Candidate:

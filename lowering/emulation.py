@@ -1,4 +1,4 @@
-"""A checkpoint's activation quantization in front of a weight-only kernel.
+"""Emulates a checkpoint's activation quantization, by rounding the input of a weight-only kernel.
 
 This is how `activations="checkpoint"` is honoured on a GPU without tensor cores for the scheme.
 """
@@ -45,7 +45,10 @@ def round_input(x: Tensor, scheme: str, input_scale: Tensor | None) -> Tensor:
 def experts(
     kernel: ExpertsKernel, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str
 ) -> Tensor:
-    """Each projection runs on its own, on rows rounded with their own expert's input scale."""
+    """Run an MoE block with emulated activations, one projection at a time.
+
+    Each row is rounded with the input scale of its own expert.
+    """
     if scheme == "16bit":
         return kernel(hidden, ids, weights, block)
     row_ids = ids.reshape(-1, 1)

@@ -44,7 +44,7 @@ def format_named(name: str) -> Format:
 
 
 def check_width(format: Format, k: int) -> None:
-    """Only block FP8 may end a row with a partial block."""
+    """Raise unless K is a whole number of scale blocks. Only block FP8 may have a partial one."""
     if format.block_n == 1 and format.block_k and k % format.block_k:
         raise Error(f"K={k} is not a multiple of {format.name}'s scale block of {format.block_k}")
 
@@ -117,7 +117,7 @@ class QuantWeight:
         return factor.contiguous()
 
     def _check_scale_values(self) -> None:
-        """What some backends rely on, and the choice cannot see."""
+        """Check what backends assume of the scales, since the choice never sees values."""
         if self.scale.is_meta:
             return
         if self.format == "nvfp4" and self.scale.view(torch.uint8).max() > 0x80:
@@ -178,12 +178,15 @@ def _checked_scale(
 
 
 def _same_but_for_ones(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Producers differ in where they put axes of length one."""
+    """Whether two shapes are equal without their axes of length one, which producers vary."""
     return [size for size in shape if size != 1] == [size for size in other if size != 1]
 
 
 def _check_finite(name: str, tensor: Tensor) -> None:
-    """The kernels decode by moving bits, and would read a NaN as a number."""
+    """Raise on NaN or infinity.
+
+    The kernels decode by moving bits, and would read NaN as a number.
+    """
     if tensor.is_meta:
         return
     if tensor.dtype == torch.float32:

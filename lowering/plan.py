@@ -36,7 +36,7 @@ class Stage(NamedTuple):
     batch: int | None
 
     def reading(self, weights: Sequence[Projection]) -> list[Projection]:
-        """`weights` as this kernel takes them: converted, unless they already are."""
+        """`weights` in the layout that this step's kernel reads, converted if need be."""
         return layouts.convert(weights, self.layout) if self.layout else layouts.readable(weights)
 
     def over_batches(self, run: Callable[..., Tensor], *rows: Tensor) -> Tensor:
@@ -83,5 +83,5 @@ def _decode(plan: str) -> list[Stage]:
 
 
 def select(plan: str, tokens: int) -> Stage:
-    """The step for one token or more."""
+    """The plan's step for this many tokens, which must be at least one."""
     return next(stage for stage in _decode(plan) if tokens in stage.tokens)

@@ -1,4 +1,4 @@
-"""The question put to each backend, and the form of its answer."""
+"""What a backend is asked (`Problem`, `Sizes`), and what it answers (`Offer`s or a `Refusal`)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Problem:
         return [(self.n, self.k), (self.k, self.n)][: 2 if self.activation else 1]
 
     def tokens_for(self, rows: int) -> int:
-        """The tokens at which a weight, or the average expert's, meets that many rows."""
+        """How many tokens give a weight, or the average expert, `rows` rows of input."""
         return -(-rows * self.num_experts // self.top_k)
 
     def scales_by_batch(self, scheme: str) -> bool:
@@ -130,8 +130,9 @@ Refusal = str  # a sentence, with the numbers in it
 
 
 def evidence(arch: Arch, executed: Sequence[str] = (), compiled: bool = False) -> Evidence:
-    """`executed` names the architectures on which the tests have passed with a kernel as it is now.
+    """How well a kernel is tested on `arch`.
 
+    `executed` names the architectures on which the tests have passed with the kernel as it is now.
     `compiled` is for our own kernels, which the tests build for every known GPU.
     """
     if arch.name in executed:
@@ -165,7 +166,7 @@ def refuse_widths(problem: Problem, n: int, k: int) -> Refusal | None:
 
 
 def refuse_dtype(dtype: torch.dtype, arch: Arch) -> Refusal | None:
-    """Every GPU kernel multiplies 16-bit activations on tensor cores."""
+    """Refuse unless `arch` has tensor cores for 16-bit `dtype`, which every GPU kernel needs."""
     if arch.name == "cpu":
         return "needs a GPU"
     feature = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)

@@ -44,7 +44,7 @@ def _has_nvcc() -> bool:
 
 
 def _deepgemm_folder() -> Path | None:
-    """vLLM's copy loads under any torch, which a package of its own does not."""
+    """Where DeepGEMM is. vLLM's copy comes first: unlike the package, it loads under any torch."""
     vllm = _folder("vllm")
     bundled = vllm and vllm / "third_party/deep_gemm"
     return bundled if bundled and any(bundled.glob("_C_extension*.so")) else _folder("deep_gemm")

@@ -82,7 +82,10 @@ def arch_named(text: str) -> Arch:
 
 @functools.cache
 def arch_of(device: torch.device) -> Arch:
-    """The only place that asks a device what it is."""
+    """A device's architecture.
+
+    Nothing else asks the device, so any choice can be tested anywhere.
+    """
     if device.type == "cpu":
         return CPU
     if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:

@@ -20,7 +20,7 @@ def show(version: Version) -> str:
 
 @dataclass(frozen=True)
 class Toolchain:
-    """None stands for a tool that is missing. The defaults are everything, and current."""
+    """The versions of a machine's tools; None if one is missing. By default all are current."""
 
     triton: Version | None = (3, 9)
     ptxas: Version | None = (13, 4)  # the newest that Triton assembles with

@@ -40,7 +40,10 @@ class Case:
         return f"{self.n}x{self.k}" + (f" {self.top_k}/{self.experts}" if self.experts else "")
 
     def layers(self) -> list[Layer]:
-        """Equal copies to rotate through. Experts need one: their routing rotates instead."""
+        """Copies of the layer to cycle through, so that no call finds its weights in L2.
+
+        Experts need only one, as their routing changes instead.
+        """
         scheme = "fp8_group" if self.format == "fp8_block" else None
         if self.experts:
             sizes = self.experts, self.n, self.k
@@ -57,7 +60,10 @@ class Case:
         return [copy.deepcopy(QuantLinear(weight)) for _ in range(copies)]
 
     def inputs(self, tokens: int) -> list[Inputs]:
-        """To rotate through. Routing is uniform, and at one token disjoint from call to call."""
+        """Inputs to cycle through.
+
+        Routing is uniform; at one token, successive calls share no expert.
+        """
         x = torch.randn(tokens, self.n if self.experts else self.k, device=self.device).bfloat16()
         if not self.experts:
             return [(x,)]
@@ -71,7 +77,7 @@ class Case:
 
 
 def expected(layer: Layer, inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """Some tokens from first to last, and their results in float32."""
+    """A sample of token indices, from first to last, and the reference's float32 results there."""
     x, *routing = inputs
     rows = torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_TOKENS), device=x.device).long()
     weights = layer.projections()
@@ -82,7 +88,7 @@ def expected(layer: Layer, inputs: Inputs) -> tuple[Tensor, Tensor]:
 
 
 def weight_bytes(layer: Layer, inputs: Inputs) -> float:
-    """What a call must read of the weights."""
+    """The bytes of weights that one call must read."""
     total = sum(weight.data.nbytes + weight.scale.nbytes for weight in layer.projections())
     if isinstance(layer, QuantLinear):
         return total

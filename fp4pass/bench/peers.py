@@ -1,4 +1,7 @@
-"""The peers, each called as vLLM calls it, with all that can be prepared ahead left untimed."""
+"""Other libraries' kernels, each called as vLLM calls it.
+
+What can be prepared ahead is not timed.
+"""
 
 import functools
 import importlib.util
@@ -51,7 +54,7 @@ def _silu_and_mul(x: Tensor) -> Tensor:
 
 
 def _padding_once(call: Call, width: int) -> Call:
-    """Serving engines keep the hidden states padded, so that is not timed."""
+    """Pad each input once, outside the timing, as serving engines keep hidden states padded."""
     widen = functools.lru_cache(1)(lambda x: F.pad(x, (0, -width % 128)))
     return lambda x, *routing: call(widen(x), *routing)[:, :width]
 
@@ -172,7 +175,7 @@ def humming(layer: Layer, case: Case, tokens: Sequence[int]) -> Call | None:
 
 
 def deepgemm(layer: Layer, case: Case, tokens: Sequence[int]) -> Call | None:
-    """With vLLM's kernel for quantizing the activations."""
+    """DeepGEMM, with vLLM's kernel for quantizing the activations."""
     if (
         case.format != "fp8_block"
         or providers.load_fault("deepgemm")

@@ -15,7 +15,10 @@ def _stream() -> torch.cuda.Stream:
 
 
 def time_calls(call: Callable[[int], Tensor], count: int) -> tuple[float, Tensor]:
-    """The median microseconds a call over replays of a CUDA graph, and call 0's last result."""
+    """Replay `count` calls from a CUDA graph.
+
+    Returns the median microseconds a call, and call 0's result.
+    """
     graph = torch.cuda.CUDAGraph()
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
     torch.cuda.synchronize()
@@ -40,6 +43,6 @@ def time_calls(call: Callable[[int], Tensor], count: int) -> tuple[float, Tensor
 
 @functools.cache
 def bytes_per_microsecond() -> float:
-    """Of a large copy, read and written."""
+    """The GPU's memory bandwidth in a large copy, counting both the reads and the writes."""
     source = torch.randn(1 << 27, device="cuda")
     return 2 * source.nbytes / time_calls(lambda _: source * 1, 4)[0]

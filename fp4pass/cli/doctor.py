@@ -63,7 +63,7 @@ def _machine(device: torch.device) -> dict[str, str]:
 def _outcome(check: Check) -> tuple[bool, str]:
     try:
         error = check.error()
-    except Exception as failure:  # which is the finding
+    except Exception as failure:  # any failure is a result to report
         cause = printable(" ".join(str(failure).split()))[:400]
         return False, f"FAILED  {type(failure).__name__}: {cause}"
     if error < check.bound:

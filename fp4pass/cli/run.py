@@ -225,7 +225,7 @@ def _answer(
 
     def flush(final: bool = False) -> str:
         nonlocal shown
-        text = tokenizer.decode(
+        text: str = tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         if final or not text.endswith("\ufffd"):  # else the rest of a character is yet to come

@@ -1,4 +1,4 @@
-"""Finds model code that reaches past a layer for its weight, and would find it packed."""
+"""Finds model code that reads a layer's `.weight` directly, which breaks once that is packed."""
 
 import dis
 import functools
@@ -11,9 +11,10 @@ from torch import nn
 
 
 def weight_uses(model: nn.Module, name: str, parameter: str) -> Iterator[tuple[str, str]]:
-    """Each class above the layer `name` that reads `parameter`, and the attribute it takes of it.
+    """Yield the name of each parent class that reads `parameter` of the layer `name`, and its use.
 
-    For `self.dense.weight.float()` that attribute is "float"; it is empty for the bare tensor.
+    The use is the attribute taken of the tensor: "float" for `self.dense.weight.float()`, and empty
+    for the bare tensor.
     """
     *parents, leaf = name.split(".")
     for depth in range(len(parents) + 1):

@@ -1,4 +1,4 @@
-"""A block of transformers' experts: its shapes, its gate function, and its packed replacement.
+"""Reads the shapes and activation of a transformers MoE block, and builds its `QuantExperts`.
 
 This goes by the attributes of transformers' experts interface, and so needs no import of it.
 """
@@ -86,7 +86,7 @@ def pack(module: nn.Module, projections: Mapping[str, Projection]) -> QuantExper
 
 
 class OwnActivation(nn.Module):
-    """A family's gate function, run by a copy of its experts module that has no weights."""
+    """An activation that our kernels lack, run by a weightless copy of the experts module."""
 
     def __init__(self, module: Any) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
-"""A checkpoint's files. Everything that is read from disk or from the Hub is read here.
+"""Reads a checkpoint's files, from disk or from the Hub. No other module does.
 
-A checkpoint is untrusted: it gives JSON of bounded size and safetensors, and nothing else.
+A checkpoint is untrusted, so only safetensors and JSON of bounded size are read.
 """
 
 import contextlib
@@ -63,7 +63,7 @@ class Stored:
         return self._fetch().to(device)
 
     def lazy(self) -> Any:
-        """The tensor in the form that transformers reads when it comes to it."""
+        """A handle that transformers reads only when it loads this tensor."""
         return self.shard.get_slice(self.name)
 
     def narrow(self, dim: int, part: range) -> "Stored":
@@ -85,7 +85,10 @@ class Stored:
 
 @dataclass(frozen=True)
 class _Slice(Stored):
-    """Equal runs of bytes, `stride` apart. For a slice, safetensors would read the whole tensor."""
+    """A slice of a stored tensor, as equal runs of bytes that are `stride` apart.
+
+    safetensors' own slicing would read the whole tensor.
+    """
 
     runs: int
     stride: int
@@ -113,7 +116,7 @@ class _Slice(Stored):
 
 
 def read_stack(tensors: Sequence[Stored], device: torch.device) -> Tensor:
-    """Like tensors along a new first axis, with only one at a time held twice."""
+    """Stack tensors of one shape along a new first axis, holding only one extra at a time."""
     first = tensors[0]
     for other in tensors:
         if (other.dtype, other.shape) != (first.dtype, first.shape):
@@ -129,7 +132,7 @@ def read_stack(tensors: Sequence[Stored], device: torch.device) -> Tensor:
 
 
 class Folder:
-    """A local folder, or the local copy of a Hub repository, whose weights come when asked for."""
+    """A local folder, or the local copy of a Hub repository, whose weights download on demand."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""Which tensors of a checkpoint make up which module. Every tensor is accounted for, unread."""
+"""Assigns every tensor of a checkpoint to a module of the model, from the headers alone."""
 
 import re
 from collections import defaultdict
@@ -23,8 +23,8 @@ class Inventory:
     packed: dict[str, dict[str, Stored]] = field(default_factory=dict)
     plain: dict[str, Stored] = field(default_factory=dict)  # for transformers to load
     targets: dict[str, list[str]] = field(default_factory=dict)  # the parameters that those fill
-    rearranged: set[str] = field(default_factory=set)  # the modules that they fill once converted
-    unused: list[str] = field(default_factory=list)  # of parts that this class of model leaves out
+    rearranged: set[str] = field(default_factory=set)  # modules whose tensors get converted
+    unused: list[str] = field(default_factory=list)  # such as a vision tower's
 
 
 def take(skeleton: Skeleton, tensors: Mapping[str, Stored]) -> Inventory:
@@ -113,7 +113,7 @@ def _check_plain(tensor: Stored, target: torch.Tensor, converted: bool) -> None:
 
 
 def _is_left_out(skeleton: Skeleton, name: str) -> bool:
-    """Vision towers of a text model, and the layers that predict further tokens."""
+    """Whether the model may ignore a tensor: of a vision tower, or for multi-token prediction."""
     patterns = list(skeleton.model._keys_to_ignore_on_load_unexpected or ())
     text = skeleton.config.get_text_config()
     if isinstance(count := getattr(text, "num_nextn_predict_layers", None), int):

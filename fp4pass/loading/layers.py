@@ -29,7 +29,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Slot:
-    """What the model expects of one projection."""
+    """The shape that the model expects of one projection, and whether it has a bias."""
 
     shape: tuple[int, ...]
     has_bias: bool
@@ -41,7 +41,7 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def slots(module: Any) -> dict[str, Slot]:
-    """By role: "gate", "up" and "down" for experts, and "" for a linear layer."""
+    """Each projection's `Slot`, by role: "gate", "up" and "down", or "" for a linear layer."""
     if experts.is_experts(module):
         weights = experts.weights(module)
         return {role: Slot(tuple(w.shape), module.has_bias) for role, w in weights.items()}
@@ -75,7 +75,7 @@ def naming(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Layer:
-    """A quantized layer of a checkpoint. Without `tensors`, all is as the config declares."""
+    """A quantized layer of a checkpoint. Without `tensors`, it is planned from the config alone."""
 
     name: str
     declared: Mapping[str, Scheme | None]  # by role
@@ -85,7 +85,10 @@ class Layer:
     def build(
         self, module: nn.Module, device: torch.device, dtype: torch.dtype, preferences: Preferences
     ) -> Packed:
-        """On the meta device nothing is read, and everything but the values is checked."""
+        """Read the tensors, and return the packed replacement for `module`.
+
+        On the meta device nothing is read, and everything but the values is checked.
+        """
         if reason := refusal(module):
             raise Error(f"{self.name} is quantized, but cannot run packed: {reason}")
         projections = self._calibrated(self._projections(module, device), preferences)
@@ -97,7 +100,10 @@ class Layer:
         return packed
 
     def format(self, module: nn.Module) -> Format:
-        """Checks the tensors' names, types and shapes, and reads nothing."""
+        """The layer's format.
+
+        This checks its tensors' names, types and shapes, and reads no data.
+        """
         projection = next(iter(self._projections(module, torch.device("meta")).values()))
         return FORMATS[projection.weight.format]
 
@@ -166,7 +172,7 @@ class Layer:
     def _calibrated(
         self, projections: dict[str, Projection], preferences: Preferences
     ) -> dict[str, Projection]:
-        """Quantizing an input by a scale of zero gives NaN, so such a layer goes weight-only."""
+        """Make the layer weight-only if an input scale is zero, as quantizing by it gives NaN."""
         unset = sorted({i for p in projections.values() for i in p.weight.uncalibrated()})
         if not unset:
             return projections
@@ -206,7 +212,10 @@ def _by_expert(
 def _read_blocks(
     tensors: Mapping[str, Stored], module: Any, device: torch.device
 ) -> dict[str, dict[str, Tensor]]:
-    """Experts stored already stacked, with gate and up together and codes as [E, N, K/32, 16]."""
+    """Read experts that are stored stacked, as gpt-oss has them.
+
+    Gate and up are one tensor, and the codes are [E, N, K/32, 16].
+    """
     leaves = {"blocks": "weight", "scales": "weight_scale", "bias": "bias"}
     stacks = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
     known = {f"{stack}_{part}": (stack, leaf) for stack in stacks for part, leaf in leaves.items()}

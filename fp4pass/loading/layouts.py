@@ -41,7 +41,10 @@ class Projection(NamedTuple):
 def decode(
     tensors: Mapping[str, Tensor], shape: tuple[int, ...], declared: Scheme | None
 ) -> Projection:
-    """`shape` is the [(E,) N, K] that the model expects, and `declared` what the config says."""
+    """Check one projection's tensors, and build its weight and bias.
+
+    `shape` is the [(E,) N, K] that the model expects, and `declared` is the config's scheme.
+    """
     parts = _parts(tensors)
     data, scale = parts["data"], parts["scale"]
     format = _format(data, scale, shape, declared)
@@ -123,7 +126,7 @@ def weight_only(projection: Projection) -> Projection:
 
 
 def _parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors by what they are, with every scale a multiplier."""
+    """Rename a producer's tensors to our names, and invert any scale that is a divisor."""
     parts: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if name not in _PARTS:

@@ -1,4 +1,8 @@
-"""Loading and planning. Both pack a weightless model first, so most faults show before any read."""
+"""Loads a model, or plans its kernels.
+
+Both first pack a weightless model on the meta device, so most errors show before any weight is
+read.
+"""
 
 import copy
 import logging
@@ -28,8 +32,8 @@ from fp4pass.report import Report
 
 log = logging.getLogger("fp4pass")
 
-# Cast by a parent, packed codes would pass for weights. Any other use fails on their type, and
-# is often in a branch that inference never takes.
+# A parent that casts a layer's weight would silently take packed codes for values, so it is
+# refused. Any other use fails on their dtype, and is often in a branch that inference never takes.
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
 _META = torch.device("meta")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -106,7 +110,11 @@ def plan(source: str, options: Options) -> Report:
 
 
 def plan_ranks(source: str, options: Options, world_size: int) -> list[planning.Rank]:
-    """From the headers of local weights if there are any, and otherwise from the config."""
+    """Each rank's report and weight memory, without loading weights.
+
+    The plan comes from the headers of local weights if there are any, and otherwise from the
+    config.
+    """
     folder = Folder(source)
     skeleton = _skeleton(folder)
     target = options.target(_device(None))
@@ -148,7 +156,10 @@ def _declared_layers(skeleton: Skeleton) -> list[Layer]:
 def _shard(
     skeleton: Skeleton, layers: Sequence[Layer], fixed: Collection[str], world_size: int
 ) -> Shard:
-    """Rank 0's. The packed layers are checked whole first, as their formats decide the cuts."""
+    """Plan the cuts, and return rank 0's shard.
+
+    The packed layers are checked whole first, as their formats decide the cuts.
+    """
     if world_size == 1:
         return Shard(split.Split(), {})
     formats = {layer.name: layer.format(skeleton.modules[layer.name]) for layer in layers}
@@ -177,7 +188,7 @@ def _rehearse(
     target: Target,
     options: Options,
 ) -> Report:
-    """Make a weightless model what loading would make it, and choose a kernel for each layer."""
+    """Do a dry run of loading on a weightless model, and choose a kernel for each layer."""
     for layer in layers:
         for reader, attribute in bypasses.weight_uses(model, layer.name, "weight"):
             if attribute in _CASTS:

@@ -16,10 +16,11 @@ _SECONDS = 5.0
 
 
 class Patterns:
-    """An entry is a name, or `re:` and a regular expression that matches from a name's start.
+    """Matches layer names against a list of names and regular expressions.
 
-    Unless `exact`, a name may hold shell wildcards, and matches any run of whole dotted parts: so
-    `mlp.gate` covers `layers.0.mlp.gate` and what is below it, but not `layers.0.mlp.gate_proj`.
+    A regular expression starts with `re:`, and matches from a name's start. Unless `exact`, a name
+    may hold shell wildcards, and matches any run of whole dotted parts: so `mlp.gate` covers
+    `layers.0.mlp.gate` and what is below it, but not `layers.0.mlp.gate_proj`.
     """
 
     def __init__(self, entries: Iterable[object], exact: bool = False) -> None:

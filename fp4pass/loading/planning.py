@@ -36,7 +36,7 @@ def packed_bytes(model: nn.Module) -> int:
 
 
 def report(model: nn.Module, dtype: torch.dtype, target: Target) -> Report:
-    """What a compiled graph would report. A layer that no backend can serve is an error."""
+    """The report that compiling would give. Raises if no backend can serve a layer."""
     layers, skipped = [], []
     for name, module in model.named_modules():
         if isinstance(module, QuantLinear | QuantExperts):
@@ -51,7 +51,7 @@ def report(model: nn.Module, dtype: torch.dtype, target: Target) -> Report:
 
 
 def _top_k(model: Any, name: str) -> int:
-    """The experts that each token picks, according to the router or else to the config."""
+    """How many experts each token picks, according to the router or else to the config."""
     block = model.get_submodule(name.rpartition(".")[0])
     config = model.config.get_text_config()
     counts = [getattr(module, "top_k", None) for module in block.modules()]

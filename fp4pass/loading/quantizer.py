@@ -1,4 +1,4 @@
-"""fp4pass as a transformers quantizer: it keeps the loader's hands off the packed layers."""
+"""fp4pass as a transformers quantizer, so that `from_pretrained` skips the packed layers."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
@@ -30,9 +30,9 @@ class Quantizer(HfQuantizer):
     quantization_config: PackedConfig
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """Turn the layers' parameters into plain meta tensors, which are neither loaded nor made.
+        """Turn the packed layers' parameters into meta tensors, which transformers does not fill.
 
-        They cannot go yet, because a model's `_init_weights` reaches for them by name.
+        They cannot be removed yet, because a model's `_init_weights` looks them up by name.
         """
         untie(model, self.quantization_config.layers)
         resize(model, self.quantization_config.shapes)
@@ -70,7 +70,7 @@ def resize(model: nn.Module, shapes: Mapping[str, list[int]]) -> None:
 
 
 def untie(model: Any, layers: Collection[str]) -> None:
-    """A packed layer has weights of its own, whatever the config says of tying them."""
+    """Remove `layers` from the model's tied weights, as a packed layer has weights of its own."""
     for target, source in list(model.all_tied_weights_keys.items()):
         if any(key.rpartition(".")[0] in layers for key in (target, source)):
             del model.all_tied_weights_keys[target]
@@ -79,7 +79,7 @@ def untie(model: Any, layers: Collection[str]) -> None:
 
 
 def adopt(root: nn.Module) -> None:
-    """Tell each transformers model in `root` that has packed layers that it has them."""
+    """Mark each transformers model in `root` that has packed layers as quantized by fp4pass."""
     for model in root.modules():
         if isinstance(model, PreTrainedModel):
             layers = [name for name, m in model.named_modules() if isinstance(m, PackedWeight)]

@@ -1,7 +1,7 @@
-"""What a config declares for each layer, in the dialect of each producer.
+"""Parses each producer's quantization config into a `Scheme` for each layer.
 
-The tensors decide which layers are quantized. Only the config can say how activations are, and it
-is all that a plan has to go by when there are no weights.
+The tensors decide which layers are quantized. Only the config says how activations are quantized,
+and it is all that a plan can go by when there are no weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Declaration:
-    """`scheme` takes every name that a layer may go by, and gives None if it is not quantized."""
+    """A parsed config. `scheme` takes all of a layer's names, and gives None if it is 16-bit."""
 
     method: str
     scheme: Callable[[Sequence[str], Kind], Scheme | None]
@@ -97,7 +97,10 @@ _GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8_block": 128}
 
 
 def _modelopt(*files: _Fields) -> Declaration:
-    """`config_groups` is passed over: it is derived from `quant_algo`, and has been seen wrong."""
+    """Parse ModelOpt's config.
+
+    Its `config_groups` is ignored: that is derived from `quant_algo`, and is sometimes wrong.
+    """
     files = tuple(f.child("quantization") if "quantization" in f.values else f for f in files)
     algorithms = sorted({file.word("quant_algo") for file in files} - {""})
     if len(algorithms) > 1:

@@ -48,7 +48,10 @@ class Shard:
     def plain(
         self, tensors: Mapping[str, Stored], targets: Mapping[str, list[str]]
     ) -> dict[str, Stored]:
-        """The same for the unquantized tensors, given the parameters that each goes into."""
+        """This rank's part of each unquantized tensor.
+
+        `targets` has the parameters that each fills.
+        """
         held = {}
         for name, tensor in tensors.items():
             cut = self.split.cuts.get(targets[name][0].rpartition(".")[0])
@@ -62,7 +65,7 @@ class Shard:
         return held
 
     def settle(self, model: Any) -> None:
-        """Bring what a loaded model knows of its own sizes in line with its weights."""
+        """Update the model's size attributes, such as `num_experts`, to match its cut weights."""
         for name, cut in self.split.cuts.items():
             module = model.get_submodule(name)
             if experts.is_experts(module):

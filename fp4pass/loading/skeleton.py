@@ -16,13 +16,14 @@ from fp4pass.loading import experts
 from fp4pass.loading.layers import is_layer
 from fp4pass.loading.schemes import Declaration, Kind, Scheme
 
-# Counts that make transformers loop, by the pattern of their key.
+# Limits on the counts in a config that transformers loops over, by the pattern of their key.
 _LIMITS = {
     r"(n|num)_\w*(layers?|blocks)|(en|de)coder_layers|depth": 1024,
     r"(\w+_)?(n|num)_\w*experts": 16384,
     r"num_labels": 1 << 20,
 }
-# Quantization is ours to handle. The others would let a config choose code, files or cuts.
+# Keys that transformers must not see. We handle quantization, and the others would let an
+# untrusted config choose code, files or a parallel plan.
 _DROPPED = re.compile(
     r"(quantization|compression|fusion)_config|auto_map|transformers_weights"
     r"|_.*|(attn|experts)_implementation|base_model_\w+_plan",
@@ -56,7 +57,7 @@ class Skeleton:
         return key
 
     def converted(self, key: str) -> list[str]:
-        """The tensors that transformers computes from this one; none if it is used as it is."""
+        """The parameters that transformers computes from tensor `key`; none if it loads as is."""
         renamed = self.renamed(key)
         for rule in self._converters:
             target, pattern = rule.rename_source_key(renamed)
@@ -65,7 +66,7 @@ class Skeleton:
         return []
 
     def locate(self, name: str, among: Container[str]) -> str | None:
-        """`name` as the model has it: a base model's checkpoint lacks the prefix of a full one."""
+        """Find `name` in `among`, with or without the prefix that base checkpoints lack."""
         prefix = f"{self.model.base_model_prefix}."
         return next(
             (n for n in (name, prefix + name, name.removeprefix(prefix)) if n in among), None

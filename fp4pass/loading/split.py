@@ -48,7 +48,7 @@ class _Member:
 
 @dataclass(frozen=True)
 class _Group:
-    """Layers that must be cut alike, in units of `count` equal shares."""
+    """Layers that must be cut at the same places, which lie between `count` equal shares."""
 
     name: str
     members: list[_Member]
@@ -67,7 +67,10 @@ class _Group:
         return cuts.best(choices)
 
     def of(self, member: _Member, part: range) -> range:
-        """A member's own part. Ranks that share a key/value head each get a copy of it."""
+        """The rows or columns of `member` that go with the shares in `part`.
+
+        Ranks that share a key/value head each get a copy of it.
+        """
         group = self.kv_group or 1
         head_dim = self.members[-1].size // self.count
         if group > 1 and member.size * group == self.count * head_dim:

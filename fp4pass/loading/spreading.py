@@ -17,7 +17,7 @@ Placement = Mapping[str, torch.device]  # by module; "" is the whole model
 
 
 def place(packed: Any, free: Mapping[int, int]) -> Placement:
-    """Balance a packed, weightless model over GPUs that have so many bytes `free`."""
+    """Balance a packed, weightless model over GPUs, given each one's `free` bytes."""
     blocks = [*(packed._no_split_modules or ()), "QuantLinear", "QuantExperts"]
     # Balancing rounds each GPU's share down to whole blocks, which can leave some over.
     for budget in (get_balanced_memory(packed, dict(free), blocks), dict(free)):
@@ -43,7 +43,10 @@ def device_of(name: str, placement: Placement) -> torch.device:
 
 @contextlib.contextmanager
 def replacing(model: nn.Module, name: str, placement: Placement) -> Iterator[torch.device]:
-    """Gives a layer's device. Its replacement then fetches its inputs there, as the others do."""
+    """Yield the device of a layer that is to be replaced, then hook up its replacement.
+
+    accelerate's hook moves the new layer's inputs to that device, as it does for the other layers.
+    """
     device = device_of(name, placement)
     remove_hook_from_module(model.get_submodule(name), recurse=True)
     yield device

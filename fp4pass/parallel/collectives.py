@@ -1,4 +1,4 @@
-"""Hooks that make the parts of a layer act as the whole.
+"""Forward hooks that add the all-reduce or all-gather to a layer that is split over ranks.
 
 They leave each layer its name and its class, and Dynamo traces them into the graph.
 """
@@ -20,7 +20,10 @@ _ATTRIBUTE = "fp4pass_link"
 
 
 class Link:
-    """Joins one rank's part of a layer to the others, in the process group of that name."""
+    """The hooks that join one rank's part of a layer to the others.
+
+    `group` names the process group.
+    """
 
     def __init__(self, cut: Cut, rank: int, group: str) -> None:
         self.axis, self.paired, self.group = cut.axis, cut.paired, group
@@ -74,7 +77,7 @@ def whole_size(module: nn.Module) -> int | None:
 
 @contextlib.contextmanager
 def lifted(model: nn.Module) -> Iterator[None]:
-    """Take the hooks off, and put them back on whichever layers then have those names."""
+    """Remove the hooks for a block of code, then attach them to the layers with the same names."""
     links = {n: getattr(m, _ATTRIBUTE) for n, m in model.named_modules() if hasattr(m, _ATTRIBUTE)}
     for link in links.values():
         for handle in link.handles:

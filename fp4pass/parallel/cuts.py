@@ -10,14 +10,14 @@ from fp4pass.kernels.operands import Format
 Axis = Literal["N", "K", "E"]  # outputs (column-parallel), inputs (row-parallel), or experts
 Parts = tuple[range, ...]  # by rank
 
-_SLACK = 1.1  # the imbalance that rounder parts are worth, since more kernels accept them
+_SLACK = 1.1  # how much larger a part may be to get a round size, which more kernels accept
 
 
 @dataclass(frozen=True)
 class Cut:
     axis: Axis
     parts: Parts
-    paired: bool = False  # it gives its output, or takes its input, still in parts
+    paired: bool = False  # column- then row-parallel: what passes between them stays split
 
 
 def scale_block(format: Format | None, axis: Axis) -> int:
@@ -35,7 +35,7 @@ def fits(part: range, format: Format | None, axis: Axis) -> bool:
 
 
 def best(choices: Sequence[Parts]) -> Parts | None:
-    """The first that is about as even as any."""
+    """The first of `choices` whose largest part is within a tenth of the most even choice's."""
     largest = [max(map(len, parts)) for parts in choices]
     even = (c for c, size in zip(choices, largest, strict=True) if size <= _SLACK * min(largest))
     return next(even, None)
@@ -46,9 +46,10 @@ def evenly(size: int, count: int) -> Parts:
 
 
 def divide(whole: range, units: Sequence[int], count: int) -> Parts:
-    """Into `count` runs of the first unit; if there are too few of those, each by the next unit.
+    """Cut `whole` into `count` parts, at multiples of `units[0]`.
 
-    With too few even of the last, there are fewer parts.
+    If that gives too few blocks, each is cut further by the next unit. If even the last unit is too
+    coarse, there are fewer parts.
     """
     if not units:
         return ()

@@ -1,4 +1,4 @@
-"""This process's place among the ranks of a mesh."""
+"""Device meshes: finding or making one, and sharing an error among its ranks."""
 
 import contextlib
 import os

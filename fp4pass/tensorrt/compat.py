@@ -21,6 +21,11 @@ from fp4pass.kernels.errors import Error
 # The two TensorRTs. Each name is that of a distribution and of the extra that installs it.
 PLAIN = "tensorrt"
 RTX = "tensorrt-rtx"
+# What those extras install. The messages name the packages, as `fp4pass` on PyPI is not ours.
+INSTALL = {
+    PLAIN: "pip install 'torch-tensorrt>=2.11'",
+    RTX: "pip install 'torch-tensorrt-rtx>=2.11' 'tensorrt-rtx>=1.5'",
+}
 
 
 def _version(distribution: str) -> str | None:
@@ -36,8 +41,8 @@ def installed_flavour() -> str:
         if _version(f"torch-{flavour}"):
             return flavour
     raise Error(
-        f"TensorRT is not installed: pip install 'fp4pass[{RTX}]' for RTX GPUs, "
-        f"or 'fp4pass[{PLAIN}]' for data-centre GPUs"
+        f"TensorRT is not installed: {INSTALL[RTX]} for RTX GPUs, "
+        f"or {INSTALL[PLAIN]} for data-centre GPUs"
     )
 
 
@@ -54,9 +59,7 @@ def tensorrt(flavour: str | None = None) -> Any:
     try:
         return importlib.import_module(flavour.replace("-", "_"))
     except (ImportError, OSError) as error:
-        raise Error(
-            f"{flavour} cannot be imported ({error}); pip install 'fp4pass[{flavour}]'"
-        ) from error
+        raise Error(f"{flavour} cannot be imported ({error}); {INSTALL[flavour]}") from error
 
 
 @functools.cache
@@ -81,7 +84,10 @@ def torch_tensorrt() -> Any:
 
 @contextlib.contextmanager
 def _answering_device_queries() -> Iterator[None]:
-    """Torch-TensorRT asks for a GPU while it is imported, only to tell whether it is a Jetson."""
+    """Fake a GPU's answers on a machine without one.
+
+    Torch-TensorRT asks for a GPU while it is imported, only to tell whether it is a Jetson.
+    """
     with contextlib.ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(mock.patch("torch.cuda.get_device_capability", lambda *_: (0, 0)))
@@ -91,7 +97,7 @@ def _answering_device_queries() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Its import logs errors about plugins that are not used here, and diverts `warnings`."""
+    """Silence its import, which logs errors about unused plugins and diverts warnings."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -110,19 +116,22 @@ def settings() -> Any:
 
 
 def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
-    """Its converter refuses the `torch.tensor([])` that a transformers cache starts from."""
+    """Decompose `cat` without the empty tensor that a transformers cache starts from.
+
+    Torch-TensorRT's converter refuses that tensor.
+    """
     kept = [tensor for tensor in tensors if tensor.dim() == max(t.dim() for t in tensors)]
     return NotImplemented if len(kept) == len(tensors) else torch.cat(kept, dim)
 
 
 def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """A static cache's write. Its `index_put` converter gets the axes wrong."""
+    """Decompose a static KV cache's write to `scatter`: the `index_put` converter mixes up axes."""
     along = [-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]
     return x.scatter(dim, index.reshape(along).expand(source.shape), source)
 
 
 def decompose(exported: ExportedProgram) -> ExportedProgram:
-    """By Torch-TensorRT's table, less the entries that put their result on the current GPU."""
+    """Apply Torch-TensorRT's decompositions, but for those that put a result on the current GPU."""
     table = torch_tensorrt().lowering.get_decompositions(decompose_attention=True)
     on_gpu = (torch.ops.aten.empty_permuted.default, torch.ops.aten.empty_strided.default)
     table = {op: rule for op, rule in table.items() if op not in on_gpu}
@@ -143,9 +152,10 @@ def simplify(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def converter_for(node: fx.Node) -> Callable[..., Any] | None:
-    """The registered converter, as a function of (context, target, args, kwargs, name).
+    """The registered converter, as a function of (context, target, args, kwargs, name), or None.
 
-    None too if its result's size depends on the data, since outputs are allocated before a run.
+    A converter whose result's size depends on the data counts as none, since outputs are allocated
+    before a run.
     """
     found = torch_tensorrt().conversion.DYNAMO_CONVERTERS.get(node)
     if found is None or found[2].get("requires_output_allocator"):

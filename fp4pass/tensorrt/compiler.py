@@ -30,7 +30,7 @@ _LEAST_BOUND = 64  # a size that varies gets room for the next power of two, and
 
 @dataclass(frozen=True)
 class _Roles:
-    """What becomes of each argument of a graph of Dynamo's, by position."""
+    """The positions of a Dynamo graph's arguments, by what each becomes in the engine."""
 
     weights: list[int]  # constants of the engine
     inputs: list[int]
@@ -59,7 +59,7 @@ class _Roles:
 
 
 def _is_float(value: Any) -> bool:
-    """Dynamo hands over a Python float that may vary as such a tensor."""
+    """Whether this is the scalar tensor that Dynamo passes for a Python float that may vary."""
     if not isinstance(value, Tensor):
         return False
     return (value.dim(), value.dtype, value.device.type) == (0, torch.float64, "cpu")
@@ -93,7 +93,7 @@ class _Closed(nn.Module):
 
 
 def _spell_out_bound_ops(module: fx.GraphModule) -> None:
-    """They have no converters, so the graph calls their definitions, which tracing goes into."""
+    """Replace bound ops, which have no converters, by calls of their plain-torch definitions."""
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in ops.BOUND:
             node.target, node.args = ops.BOUND[node.target].definition, node.args[:-1]

@@ -1,4 +1,4 @@
-"""A transformers causal language model as a function of tensors, with its cache among them."""
+"""A transformers causal language model as a pure function, with the KV cache passed in and out."""
 
 import contextlib
 import copy
@@ -35,7 +35,10 @@ class Limits:
 
     @staticmethod
     def of(example_args: Sequence[Any], dynamic_shapes: Any, given: Mapping[str, int]) -> "Limits":
-        """Those `given`, else the maxima of `input_ids`' Dims, else defaults that fit it."""
+        """Each limit from `given`, else from the maxima of `input_ids`' Dims, else the default.
+
+        A default grows to fit the example.
+        """
         found = {}
         ids = example_args[0] if example_args else torch.empty(1, 1)
         if not isinstance(ids, Tensor) or ids.dim() != 2:
@@ -90,7 +93,7 @@ def _slots(cache: Any) -> Iterator[_Slot]:
 
 
 class _Step(nn.Module):
-    """One call of the model. A first, real one shows what its cache holds."""
+    """One call of the model on flat tensors. An eager call beforehand finds its cache's tensors."""
 
     def __init__(self, model: Any, ids: Tensor) -> None:
         from transformers import DynamicCache, DynamicLayer
@@ -180,7 +183,10 @@ def _check_layers(model: Any, limits: Limits) -> None:
 
 @contextlib.contextmanager
 def _eager_attention(model: Any) -> Iterator[None]:
-    """Plain matmuls and a finite mask: TensorRT fuses them, and padded rows give no NaN."""
+    """Use transformers' eager attention, which is plain matmuls with a finite mask.
+
+    TensorRT fuses those, and padded rows give no NaN.
+    """
     before = model.config._attn_implementation
     model.set_attn_implementation("eager")
     try:

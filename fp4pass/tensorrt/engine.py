@@ -110,7 +110,7 @@ def _bind(
     kwargs: Mapping[str, Tensor],
     device: torch.device,
 ) -> list[Tensor]:
-    """The arguments in the engine's order, once it is sure that TensorRT will read them rightly."""
+    """Put the arguments in the engine's order, and check that they are what TensorRT expects."""
     names = [binding.name for binding in inputs]
     if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
         by_name = "".join(f" and {name}" for name in kwargs)

@@ -78,7 +78,7 @@ def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def check_writable(path: Path) -> None:
-    """Fail before a build that may take minutes."""
+    """Raise now if `path` cannot be written, rather than after a build that may take minutes."""
     if os.path.isdir(path) or os.path.isdir(manifest_path(path)):
         raise Error(f"cannot write {path}: it, or its manifest, is a folder")
     with _writing(path) as (probe, _):
@@ -87,7 +87,10 @@ def check_writable(path: Path) -> None:
 
 
 def save(path: Path, engine: memoryview, manifest: Manifest) -> None:
-    """Each file appears whole or not at all, and the digest ties them together."""
+    """Write the engine and its manifest, each atomically.
+
+    The manifest holds the engine's digest.
+    """
     document = {
         "manifest_version": VERSION,
         **{field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)},

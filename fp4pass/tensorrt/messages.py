@@ -1,4 +1,4 @@
-"""What TensorRT says while it works. Its base classes exist only once it is loaded."""
+"""TensorRT's logger and progress monitor. Their base classes exist only once it is loaded."""
 
 import functools
 import logging
@@ -10,7 +10,7 @@ log = logging.getLogger("fp4pass")
 
 @functools.cache
 def logger(trt: Any) -> Any:
-    """A failed call returns None or False, and only the logger hears why.
+    """The logger that collects TensorRT's errors. A failed call itself returns only None or False.
 
     TensorRT keeps the first logger that it is given, so there is one for the process.
     """

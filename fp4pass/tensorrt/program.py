@@ -81,7 +81,10 @@ class _FrozenInputs(ProgramInputs):
 
 
 def _recognise(exported: ExportedProgram) -> list[tuple[str, str]]:
-    """It must come first: constant folding would expand a weight that plain torch dequantizes."""
+    """Rewrite quantized layers to canonical ops.
+
+    This must come first: constant folding would expand a weight that plain torch dequantizes.
+    """
     inputs, skipped = _FrozenInputs(exported), []
     for module in exported.graph_module.modules():
         if isinstance(module, fx.GraphModule):

@@ -48,7 +48,7 @@ def project(
 
 
 def _split(scales: Tensor) -> tuple[Tensor, Tensor | None]:
-    """A positive scalar, and what is left of `scales`: None if that is all ones."""
+    """Factor `scales` into a positive scalar and the rest, which is None if it is all ones."""
     largest = scales.abs().max()
     scalar = torch.where(largest > 0, largest, 1.0)
     return scalar, None if bool((scales == scalar).all()) else scales / scalar
@@ -94,7 +94,7 @@ def _whole_blocks(weight: Projection) -> Tensor:
 
 
 def _table_weight(net: Network, weight: Projection, type: str) -> tuple[Value, Tensor | None]:
-    """The same for a GPU that lacks the format's types: the bytes stay, read as integers."""
+    """Like `_native_weight`, for a GPU without the format's types: the codes index a table."""
     format, stack = weight.format, weight.data.shape[:-2]
     scalar, factor = _split(_row_scales(weight))
     byte = torch.arange(256, dtype=torch.uint8)

@@ -31,7 +31,10 @@ class Outcome:
 
 
 class _Layers(nn.Module):
-    """Weight-only, with quantized inputs, and experts: side by side, so that errors do not add."""
+    """A weight-only linear, one with quantized inputs, and experts.
+
+    They run side by side, so that their errors do not add up.
+    """
 
     def __init__(self, format: Format, arch: Arch) -> None:
         super().__init__()
@@ -61,7 +64,7 @@ class _Layers(nn.Module):
 
 
 def self_test() -> Outcome:
-    """Skipped, with the reason, where TensorRT is missing or does not serve this GPU."""
+    """Build, run and check an engine. Skips, with the reason, if TensorRT cannot serve this GPU."""
     if export.current_gpu() is None:
         return Outcome("skipped", "there is no GPU to run an engine on")
     try:
@@ -80,7 +83,7 @@ def self_test() -> Outcome:
             results = engine(*(tensor.to(engine.device) for tensor in args))
             for actual, expected in zip(results, model(*args), strict=True):
                 errors.append((actual.cpu().float() - expected).norm() / expected.float().norm())
-    except Exception as failure:  # which is the finding
+    except Exception as failure:  # any failure is a result to report
         return Outcome("failed", f"{type(failure).__name__}: {failure}")
     worst = float(torch.stack(errors).max())
     detail = f"an {arch.name} engine differs from the reference by {worst:.1e}"

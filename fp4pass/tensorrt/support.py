@@ -8,7 +8,7 @@ from fp4pass.lowering.choice import Choice, Step
 from fp4pass.lowering.layouts import CHECKPOINT
 from fp4pass.lowering.problem import Evidence, Problem, Refusal
 from fp4pass.lowering.targets import GPUS, Arch
-from fp4pass.tensorrt.compat import PLAIN, RTX
+from fp4pass.tensorrt.compat import INSTALL, PLAIN, RTX
 
 _FORMATS = (NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK)
 RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
@@ -22,20 +22,21 @@ _INPUT_FEATURE = {"nvfp4": "fp4", "mxfp8": "fp4", "fp8_tensor": "fp8", "fp8_toke
 
 
 def check_target(arch: Arch, flavour: str, gpu: Arch | None) -> None:
-    """`gpu` is this machine's, if it has one."""
+    """Raise if this TensorRT cannot build for `arch`. `gpu` is this machine's, if it has one."""
     rtx_targets = ", ".join(RTX_TARGETS)
     if arch not in GPUS:
         known = ", ".join(known.name for known in GPUS)
         raise Error(f"there is no TensorRT engine for {arch.name}; the targets are {known}")
     if flavour == RTX and arch.name not in RTX_TARGETS:
         raise Error(
-            f"TensorRT-RTX builds for {rtx_targets}, not for {arch.name}; for that, install "
-            f"'fp4pass[{PLAIN}]' in its place and export on such a GPU"
+            f"TensorRT-RTX builds for {rtx_targets}, not for {arch.name}; for that, export on "
+            f"such a GPU with plain TensorRT in its place ({INSTALL[PLAIN]})"
         )
     if flavour == PLAIN and arch != gpu:
         raise Error(
             f"plain TensorRT builds only for the GPU at hand ({gpu.name if gpu else 'none'}), not "
-            f"for {arch.name}; 'fp4pass[{RTX}]' builds for {rtx_targets} on any machine"
+            f"for {arch.name}; TensorRT-RTX builds for {rtx_targets} on any machine "
+            f"({INSTALL[RTX]})"
         )
 
 
@@ -44,7 +45,7 @@ def holds_4_bits(arch: Arch) -> bool:
 
 
 def choose(problem: Problem, arch: Arch, flavour: str, activations: str) -> Choice:
-    """The form that a layer takes."""
+    """Whether a layer's weights are native or use a table, and how its input is quantized."""
     if problem.format not in _FORMATS:
         raise Error(f"the converters take only {', '.join(f.name for f in _FORMATS)} weights")
     if problem.dtype == torch.bfloat16 and not arch.has("bf16"):

@@ -106,7 +106,11 @@ def _ignored(names: Mapping[nn.Module, list[str]], ignore: Iterable[str] | None)
 
 
 def _is_router(model: nn.Module, module: nn.Module, name: str) -> bool:
-    """A layer beside or in a sibling of some experts, with one output for each or one in all."""
+    """Whether this is an MoE router, or the gate of a shared expert.
+
+    That is a layer beside some experts, or inside a sibling named `router` or `gate`, with one
+    output for each expert or a single output.
+    """
     parts = name.split(".")
     for depth in (1, 2):
         block = model.get_submodule(".".join(parts[:-depth]))

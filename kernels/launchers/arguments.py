@@ -11,7 +11,7 @@ from fp4pass.kernels.operands import Format, Projection
 
 
 class BoundLinear(NamedTuple):
-    """A linear's launch, with all that depends on the weight and on the tile worked out.
+    """A linear's kernel launch, with everything worked out but the input.
 
     It holds the weight's addresses and not its tensors, so it keeps no memory alive.
     """
@@ -35,7 +35,7 @@ def aligned(tensor: Tensor, unit: int) -> bool:
 
 
 def with_aligned_rows(tensor: Tensor, unit: int) -> Tensor:
-    """`tensor`, or a copy if it is an awkward view. Its rows must be whole units long."""
+    """`tensor`, or a copy if it is not `aligned`. A row's length must be a multiple of `unit`."""
     return tensor if aligned(tensor, unit) else tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -48,7 +48,7 @@ def _has_dense_scale_rows(weight: Projection) -> bool:
 
 
 def prepare(weight: Projection, dtype: torch.dtype, unit: int) -> Projection:
-    """Makes the bias `dtype`, and copies data or scales only if they are awkward views."""
+    """Cast the bias to `dtype`, and copy data or scales if a kernel cannot read their strides."""
     scale, bias = weight.scale, weight.bias
     if not _has_dense_scale_rows(weight):
         scale = scale.clone(memory_format=torch.contiguous_format)
@@ -71,7 +71,7 @@ def outer_strides(tensor: Tensor, stacked: bool) -> tuple[int, int]:
 
 
 def weight_fields(weight: Projection) -> list[int]:
-    """The struct `Weight`."""
+    """The fields of cuda/weight.cuh's struct `Weight`, in order."""
     stacked = weight.data.dim() == 3
     fields: list[int] = []
     for tensor in (weight.data, weight.scale, weight.global_scale, weight.bias):

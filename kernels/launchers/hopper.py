@@ -25,7 +25,11 @@ _ARRANGING_THREADS = 128
 
 
 def fits(format: Format, dtype: torch.dtype, n: int, k: int, chip: Chip) -> bool:
-    """TMA needs rows of whole 16-byte units, and outputs are stored in pairs."""
+    """Whether the kernel takes this FP4 weight.
+
+    TMA needs rows of whole 16-byte units, so K must be a multiple of 32. Outputs are stored in
+    pairs, so N must be even.
+    """
     in_range = dtype == torch.bfloat16 or not format.is_mx
     return chip.has("wgmma") and format.bits == 4 and in_range and k % 32 == 0 and n % 2 == 0
 
@@ -38,7 +42,7 @@ class Tile(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Gate's and up's together."""
+        """The weight rows in a tile, counting both gate's and up's."""
         return 64 * self.consumers
 
 
@@ -62,7 +66,10 @@ def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, int | str]:
 def pipeline_kernel(
     shape: Shape, tile: Tile, gated: bool, grouped: bool, scale_unit: int, chip: Chip
 ) -> Kernel:
-    """Only the first projection of experts has an activation, and the second reads its result."""
+    """The kernel for one shape and tile.
+
+    Only the first projection of experts has an activation, and the second reads its result.
+    """
     stage_bytes = 2 * tile.tokens * STEP + tile.rows * (STEP // 2 + 16) + 16
     stages = min(8, (chip.shared_memory // tile.resident - 1024) // stage_bytes)
     macros = {
@@ -102,25 +109,32 @@ def _scale_unit(weight: Projection) -> int:
 
 
 def dense_tile(tokens: int, n: int, k: int, sms: int) -> Tile:
-    """Decoding costs the same for any height of tile, so tiles are as tall as the tokens allow."""
+    """Choose a linear's tile.
+
+    Decoding the weights costs the same however many tokens share them, so a tile takes as many as
+    it can.
+    """
     if tokens <= 64:
         height = max(16, next_power_of_2(tokens))
         # Arranging x is a launch of 3 microseconds, which takes about a sixth off the rest.
         is_long = n * k >= sms << 20
         return Tile(height, 2, arranged=True) if is_long else Tile(height, 1, resident=2)
-    # With little work for each multiprocessor, adding up tall tiles' parts costs more than that.
+    # With little work for each multiprocessor, summing the parts of tall tiles outweighs the gain.
     steps = -(-tokens // 256) * -(-n // 128) * -(-k // STEP)
     token_tiles = -(-tokens // (256 if steps >= 16 * sms else 128))
     return Tile(-(-tokens // (64 * token_tiles)) * 64, 2)
 
 
 def grouped_tile(tokens: int) -> Tile:
-    """The experts' rows are copied anyway, so arranging them is free."""
+    """Choose the experts' tile. Their input is copied anyway, so arranging it is free."""
     return Tile(tokens, 4 if tokens <= 64 else 2, arranged=True)
 
 
 def split(tiles: int, steps: int, slots: int) -> Split:
-    """How `slots` blocks share out the tiles. A cut tile costs a round trip through L2."""
+    """Share the tiles among `slots` blocks (stream-K).
+
+    Cutting a tile costs a round trip through L2.
+    """
     if tiles >= slots:
         nearly_whole_waves = tiles >= 0.95 * slots * -(-tiles // slots)
         # With a full wave more to cut, no tile falls into more than two parts.
@@ -185,7 +199,7 @@ def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
 
 
 def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip) -> BoundLinear:
-    """For a prepared weight, and the counts of tokens that need the same tiles as `tokens`."""
+    """Bind a prepared weight's launch, for all token counts that use the same tiles as `tokens`."""
     k = weight.k
     tile = dense_tile(tokens, weight.n, k, multiprocessors(weight.data.device))
     multiply = _bind([weight], dtype, "none", None, tile, -(-tokens // tile.tokens), chip)
@@ -200,7 +214,10 @@ def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip)
 
 
 def _same_tiles(tokens: int) -> range:
-    """`dense_tile` changes only after 16 tokens, after 32, and after each multiple of 64."""
+    """The token counts for which `dense_tile` chooses as it does for `tokens`.
+
+    It changes only after 16 tokens, after 32, and after each multiple of 64.
+    """
     unit = min(max(16, next_power_of_2(tokens) // 2), 64)
     below = (tokens - 1) // unit * unit
     return range(below + 1, below + unit + 1)

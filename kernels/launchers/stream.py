@@ -24,24 +24,24 @@ MOST_PAIRS = 512  # of a token and an expert, that a block of cuda/gather.cu loo
 
 
 def takes_norm(tokens: int, k: int) -> bool:
-    """Each block repeats the norm, and keeps its result in 32 KiB of shared memory."""
+    """Whether an RMSNorm can be fused. Each block computes it, into 32 KiB of shared memory."""
     return tokens <= 4 and tokens * k <= 16384
 
 
 def _is_aligned(weight: Projection) -> bool:
-    """stream.cuh's ALIGNED."""
+    """Whether the weight can be read with the wide loads of stream.cuh's ALIGNED."""
     paired_scales = weight.format != NVFP4 or weight.tiled or aligned(weight.scale, 2)
     return paired_scales and weight.data.shape[-1] % 16 == 0 and aligned(weight.data, 16)
 
 
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
-    """[M, K] to [M, N]. Every 16 tokens read the weights again."""
+    """[M, K] to [M, N]. The weights are read once for every 16 tokens."""
     x, weight = with_aligned_rows(x, 16), prepare(weight, x.dtype, 8)
     return bind_linear(weight, x.dtype, len(x), chip).launch(x, len(x), x.stride(0))
 
 
 def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip) -> BoundLinear:
-    """For a prepared weight, and the counts of tokens that need the same blocks as `tokens`."""
+    """Bind a prepared weight's launch, for all token counts that use the same grid as `tokens`."""
     n, device, fixed = weight.n, weight.data.device, weight_fields(weight)
     height = min(max(4, next_power_of_2(tokens)), MOST_TOKENS)
     shape = Shape(weight.format, n, weight.k, dtype, weight.tiled)
@@ -61,7 +61,7 @@ def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip)
 
 
 def fused(x: Tensor, layer: Fused, chip: Chip) -> list[Tensor]:
-    """One launch, for up to MOST_TOKENS tokens and a norm that `takes_norm`."""
+    """Run `layer` in one launch, for up to MOST_TOKENS tokens and a norm that `takes_norm`."""
     x, weights = with_aligned_rows(x, 16), [prepare(w, x.dtype, 8) for w in layer.projections]
     first, activation = weights[0], layer.activation or "none"
     kernel, blocks = builds.fused_kernel(

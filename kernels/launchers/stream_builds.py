@@ -53,9 +53,9 @@ def _macros(
 def choose_tile(
     total_groups: int, matrices: int, tokens: int, chunks: int, sms: int, dense: bool = False
 ) -> Tile:
-    """Every multiprocessor gets 16 warps and, as nearly as can be, the same number of rows.
+    """Choose a tile that gives each multiprocessor 16 warps and about the same number of rows.
 
-    A block reads all of x, so with more tokens fewer and taller blocks win.
+    A block reads all of x, so with more tokens it is faster to have fewer blocks of more rows.
     """
     share = -(-total_groups // (sms * matrices))  # for each multiprocessor, of each matrix
     tallest = _MOST_GROUPS // matrices
@@ -64,8 +64,8 @@ def choose_tile(
     elif share <= 2 * tallest:
         groups, warps, resident = -(-share // 2) * matrices, 8, 2
     elif 3 * tallest < share <= 4 * tallest and tokens <= 8 and (matrices == 1 or dense):
-        return Tile(_MOST_GROUPS, 4, 1, 4)  # the registers of a second chunk buy a single wave
-    elif matrices == 1 or dense:  # several waves: few warps, so that ends overlap starts
+        return Tile(_MOST_GROUPS, 4, 1, 4)  # one chunk in flight saves registers: one wave fits
+    elif matrices == 1 or dense:  # several waves: small blocks, so that they overlap
         groups, warps, resident = _MOST_GROUPS, 4, 3
     else:
         groups, warps, resident = 2, 4, 4

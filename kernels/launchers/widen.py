@@ -12,13 +12,13 @@ from fp4pass.kernels.runtime.driver import Kernel
 
 @functools.cache
 def widen_kernel(shape: Shape, chip: Chip) -> Kernel:
-    """A thread holds up to four blocks of 32 weights, unless a row is longer than 131072."""
+    """The kernel. A thread holds up to four blocks of 32 weights, unless K is above 131072."""
     threads = 32 * min(-(-shape.k // (32 * 4 * 32)), 32)
     return Kernel("widen_rows", {**shape.macros(chip), "THREADS": threads}, chip.binary, threads)
 
 
 def widen(weight: Projection, chip: Chip) -> Projection:
-    """A dense weight or a stack, as `fp8_channel`."""
+    """Convert an MXFP4 weight, or a stack of them, to `fp8_channel`."""
     source, rows = prepare(weight._replace(bias=None), torch.bfloat16, 16), weight.data.shape[:-1]
     data = weight.data.new_empty((*rows, weight.k), dtype=FP8_CHANNEL.data_dtype)
     scale = weight.data.new_empty(rows, dtype=torch.float32)

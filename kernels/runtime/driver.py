@@ -45,7 +45,7 @@ def _context(index: int) -> Any:
 
 @contextlib.contextmanager
 def _current(index: int) -> Iterator[None]:
-    """The calling thread may have another device current, or none yet."""
+    """Make the device's context current. The calling thread may have another, or none yet."""
     _call("cuCtxPushCurrent", _context(index))
     try:
         yield
@@ -102,7 +102,10 @@ class Kernel:
         return nvrtc.build(f"{self.name}.cu", self.macros, self.binary)
 
     def launch(self, device: torch.device, blocks: int, fields: Sequence[int]) -> None:
-        """Every eager call pays for this, so it does without `_current`'s generator."""
+        """Launch on torch's current stream.
+
+        This is the hot path, so it avoids `_current`'s generator.
+        """
         index = device.index
         function = self._functions.get(index) or self._load(index)
         config = _config(self, blocks, _raw_stream(index))
@@ -133,7 +136,7 @@ def _raw_stream(index: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _config(kernel: Kernel, blocks: int, stream: int) -> Any:
-    """Threads share the result, so it is never changed."""
+    """The launch configuration. It is cached and shared by threads, so it must not be changed."""
     api = _api()
     config = api.CUlaunchConfig()
     config.gridDimX, config.blockDimX = blocks, kernel.threads

@@ -31,7 +31,7 @@ def _call(name: str, *args: Any) -> Any:
 
 @functools.cache
 def version() -> tuple[int, int] | None:
-    """None with a torch that is not built for CUDA, and so brings no NVRTC."""
+    """NVRTC's version; None with a torch that is not built for CUDA, and so brings none."""
     if torch.version.cuda is None or importlib.util.find_spec("cuda") is None:
         return None
     major, minor = _call("nvrtcVersion")

@@ -1,4 +1,4 @@
-"""What a library's matrix kernel leaves to do: row factors, biases, the activation, unpadding."""
+"""The epilogue of a library's GEMM: global scales, biases, the activation, and removing padding."""
 
 from collections.abc import Sequence
 

@@ -152,7 +152,7 @@ def _combine(
 
 
 def tile_tokens(pairs: int, experts: int, most: int, least: int = 16) -> int:
-    """Room for a quarter more than the mean, so that most experts fit one tile."""
+    """The tokens in a tile: a quarter more than an expert's mean, so that most fit one tile."""
     return int(min(max(least, triton.next_power_of_2(5 * pairs // (4 * experts))), most))
 
 
@@ -165,7 +165,10 @@ def experts(
     block: Experts,
     arranged: bool = False,
 ) -> Tensor:
-    """If `arranged`, the first product gets its columns in the order of cuda/arrange.cu."""
+    """Run an MoE block: sort and gather the tokens, call `matmul` on them, and sum the results.
+
+    If `arranged`, the first product gets its columns in the order of cuda/arrange.cu.
+    """
     hidden = hidden if hidden.stride(1) == 1 else hidden.contiguous()
     ids, weights = ids.contiguous(), weights.contiguous()
     top_k, pairs, count, k = ids.shape[1], ids.numel(), block.num_experts, hidden.shape[1]

@@ -154,7 +154,10 @@ def _quantize_blocks(
 
 
 def static_scale(x: Tensor, scheme: str, matrices: Sequence[Projection]) -> Tensor | None:
-    """The scale that is not per block. Gate and up share an input, so they take the larger."""
+    """The input's global scale, for a scheme that has one.
+
+    Gate and up take the larger of theirs.
+    """
     if scheme not in ("nvfp4", "fp8_tensor"):
         return None
     given = [weight.input_scale for weight in matrices if weight.input_scale is not None]
@@ -171,9 +174,10 @@ def quantize(
     order: Literal["rows", "columns", "tiles"] = "rows",
     pdl: bool = False,
 ) -> Quantized:
-    """`order` is that of the scales. By columns, each column starts on 16 bytes.
+    """Quantize [M, K] activations as `scheme` says.
 
-    With `pdl`, the launch for a scheme that has blocks overlaps its neighbours'.
+    `order` is the layout of the scales; by columns, each column starts on 16 bytes. With `pdl`
+    (programmatic dependent launch), the kernel for a scheme with blocks overlaps its neighbours.
     """
     x = with_aligned_rows(x, x.itemsize)
     (m, k), fp4 = x.shape, scheme in ("nvfp4", "mxfp4")
@@ -219,7 +223,10 @@ def arranged(x: Fp8Input, order: Literal["rows", "columns"] = "rows", unit: int 
 
 
 def _laid_out(given: Tensor, shape: tuple[int, int], strides: tuple[int, int], room: int) -> Tensor:
-    """A copy has `room` elements, since a kernel may read a last column up to its padding."""
+    """`given` with these strides, copied if need be.
+
+    A copy has `room` elements, since a kernel may read the last column up to its padding.
+    """
     if (given.shape, given.stride()) == (shape, strides) and given.data_ptr() % 16 == 0:
         return given
     copy = given.new_empty(room).as_strided(shape, strides)

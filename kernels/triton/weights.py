@@ -39,7 +39,7 @@ def strided(tensor: Tensor, stacked: bool) -> Strided:
 def weight_arguments(
     matrices: Sequence[Projection], dtype: torch.dtype
 ) -> tuple[Weight, Weight | None]:
-    """Up, and gate if there is one."""
+    """The kernel arguments for up, and for gate if there is one."""
 
     def argument(w: Projection) -> Weight:
         stacked = w.data.dim() == 3

@@ -79,7 +79,10 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
 
 
 def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
-    """Widening moves 1.5 bytes a weight, which pays off from about 1000 rows on Hopper."""
+    """Offer to convert ("widen") MXFP4 weights to FP8 on each call, for FP8 tensor cores.
+
+    That moves 1.5 bytes a weight, which pays off from about 1000 rows on Hopper.
+    """
     found = offers(
         dataclasses.replace(problem, format=FP8_CHANNEL, input_scheme="fp8_token"), target
     )
@@ -111,7 +114,7 @@ def _has_one_scale(weight: Projection) -> bool:
 
 
 def _quantize_fp8(x: Tensor, weight: Projection, scheme: str) -> Fp8Input:
-    """In the form that the product takes without a copy, which for block scales has more rows."""
+    """Quantize `x` straight into the layout that the GEMM reads. Block scales may add rows."""
     from fp4pass.kernels.triton import inputs
 
     if FP8_SCHEMES[scheme]:
@@ -141,7 +144,7 @@ def _fp8_rows(x: Fp8Input, weight: Projection) -> Tensor:
 
 
 def _fp8_blocks(x: Fp8Input, weight: Projection) -> Tensor:
-    """cuBLASLt wants the tokens, and the weight's blocks along K, in multiples of 4."""
+    """The block FP8 GEMM. cuBLASLt needs the tokens, and the blocks along K, in multiples of 4."""
     from fp4pass.kernels.triton import inputs
 
     data, scale, _ = inputs.arranged(x, "columns", unit=4)

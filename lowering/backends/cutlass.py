@@ -89,7 +89,7 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
 
 
 def _as_matrix(tiled: Tensor) -> Tensor:
-    """FlashInfer gives tiled scales the shape of the padded matrix."""
+    """View tiled scales in the shape of the padded matrix, which is how FlashInfer takes them."""
     return tiled.reshape(*tiled.shape[:-5], 128 * tiled.shape[-5], -1)
 
 
@@ -114,7 +114,7 @@ def _nvfp4_scales(block: Experts) -> tuple[list[Tensor], Tensor | float]:
 
 
 def _biases(block: Experts, ratio: Tensor | float, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The kernel takes both or neither."""
+    """The biases of both GEMMs as keyword arguments. The kernel takes both or neither."""
     if all(weight.bias is None for weight in (*block.first, block.down)):
         return {}
 

@@ -1,6 +1,6 @@
 """Our weight-only CUDA kernels, which read the checkpoint's layout and are built by NVRTC.
 
-It has two kinds: `stream` for few tokens, from sm80 on, and `pipeline` for many, on Hopper.
+`stream` is for few tokens (decode), from sm80 on. `pipeline` is for many (prefill), on Hopper.
 """
 
 from typing import Protocol
@@ -115,7 +115,7 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
 def bind_linear(
     weight: Projection, dtype: torch.dtype, tokens: int, scheme: str, arch: Arch
 ) -> BoundLinear | None:
-    """None if each call must first round the input, or copy a tensor of the weight."""
+    """A reusable launch; None if each call must round the input or copy a tensor of the weight."""
     if scheme != "16bit" or not is_prepared(weight, dtype):
         return None
     # Both kinds end a range at 16 tokens, so none reaches past the change from one to the other.

@@ -123,7 +123,7 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
 
 
 def _grouped(x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups) -> Tensor:
-    """Gate and up are separate calls, so each keeps its own global scale."""
+    """Marlin's grouped GEMM. Gate and up are separate calls, so each keeps its own global scale."""
     from fp4pass.kernels.triton.epilogue import finish
 
     x, (experts, counts), first = _pad_input(x), groups.tiles.T.contiguous(), matrices[0]

@@ -22,7 +22,7 @@ def name_of(weight: Projection) -> str:
 
 
 def readable(weights: Sequence[Projection]) -> list[Projection]:
-    """As our own kernels take them: plain rows of codes, with scales that may be tiled."""
+    """The weights in a layout that our kernels read: rows of codes, and plain or tiled scales."""
     layout = name_of(weights[0])
     if layout == "marlin":
         return [marlin.unpack(weight) for weight in weights]
@@ -44,6 +44,6 @@ def convert(weights: Sequence[Projection], layout: str) -> list[Projection]:
 
 
 def convert_ahead(weights: Sequence[Projection], layout: str) -> list[Projection]:
-    """`convert` for weights that are to be kept, where their values may be looked at."""
+    """`convert` for prepacking, which may also read the values to drop what is not needed."""
     converted = convert(weights, layout)
     return [marlin.without_empty_plane(w) for w in converted] if layout == "marlin" else converted

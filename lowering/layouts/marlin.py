@@ -45,7 +45,7 @@ def order_row_scales(scale: Tensor) -> Tensor:
 
 
 def _swap_middle(scale: Tensor) -> Tensor:
-    """Of every four one-byte scales. It is its own inverse."""
+    """Swap the middle two of every four one-byte scales. It is its own inverse."""
     return scale.reshape(-1, 2, 2).transpose(1, 2).reshape(scale.shape)
 
 
@@ -70,7 +70,7 @@ def _from_planes(planes: Tensor) -> Tensor:
 
 
 def without_empty_plane(weight: Projection) -> Projection:
-    """Reads the scales on the host, so it is for packing ahead of time only."""
+    """Drop the second plane of scales if it is empty. This syncs, so it is only for prepacking."""
     if weight.format != NVFP4 or weight.scale.is_meta or weight.scale[1:].any():
         return weight
     return weight._replace(scale=weight.scale[:1].clone())

@@ -1,4 +1,4 @@
-"""Both libraries' layouts pad N and K to multiples of 128."""
+"""Marlin's and CUTLASS's layouts both pad N and K to multiples of 128."""
 
 import torch
 import torch.nn.functional as F

@@ -181,7 +181,7 @@ def test_the_report_says_what_each_layer_became(tmp_path):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (Apply(), {"target": "h100"}, r"not for sm90; for that, install 'fp4pass\[tensorrt\]'"),
+        (Apply(), {"target": "h100"}, r"not for sm90; for that, .*pip install 'torch-tensorrt>="),
         (Apply(), {"target": "cpu"}, "no TensorRT engine for cpu"),
         (Apply(), {"target": "sm75"}, "proj: TensorRT has no 4-bit type on sm75.*FP8 checkpoint"),
         (Apply(input_scheme="mxfp4"), {"activations": "checkpoint"}, "proj: .*activations='auto'"),
@@ -248,9 +248,9 @@ def test_plain_tensorrt_builds_for_the_gpu_at_hand():
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(compat, "_version", lambda distribution: None)
     model, x = Apply(), torch.randn(3, 32)
-    with pytest.raises(fp4pass.Error, match=r"pip install 'fp4pass\[tensorrt-rtx\]'"):
+    with pytest.raises(fp4pass.Error, match="pip install 'torch-tensorrt-rtx>="):
         fp4pass.export_tensorrt(model, (x,), tmp_path / "e")
-    with pytest.raises(fp4pass.Error, match=r"pip install 'fp4pass\[tensorrt-rtx\]'"):
+    with pytest.raises(fp4pass.Error, match="pip install 'torch-tensorrt-rtx>="):
         torch.compile(model, backend="fp4pass", options={"compiler": "tensorrt"})(x)
 
 
