@@ -6,6 +6,7 @@
     launches       linears, and those neighbours, as one op
     quantization   a linear's FP8 input, made by the kernel that computes it
     attention      attention for one position, without copies of the key and value heads
+    key_heads      the delta rule, without copies of the query and key heads
     counters       the cache's count of tokens in each layer
 
 A fusion computes the same formula, without rounding between its steps.
@@ -16,7 +17,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from torch import fx
 
-from fp4pass.fusion import attention, counters, launches, quantization
+from fp4pass.fusion import attention, counters, key_heads, launches, quantization
 from fp4pass.fusion.matching import Context, Lowered, Match
 from fp4pass.graph.flow import Flow
 from fp4pass.graph.inputs import Inputs
@@ -31,9 +32,10 @@ _MATCHERS: Sequence[tuple[Callable[[Context], Iterable[Match | Refusal]], Sequen
     (launches.match, ["shared_input", "activation", "residual", "norm"]),
     (attention.match, ["attention"]),
     (attention.match_kv_heads, ["kv_heads"]),
+    (key_heads.match, ["kv_heads"]),
     (counters.match, ["counters"]),
 )
-FUSIONS = tuple(name for _, names in _MATCHERS for name in names)
+FUSIONS = tuple(dict.fromkeys(name for _, names in _MATCHERS for name in names))
 
 
 def fuse(

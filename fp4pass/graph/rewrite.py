@@ -93,7 +93,7 @@ def _remove_dead(graph: fx.Graph, flow: Flow, candidates: set[Node], writes: set
 
     FX's own elimination would keep every write, or drop those that it does not know as such.
     """
-    dead = {node for node in candidates if node.op in ("call_function", "call_method")}
+    dead = {node for node in candidates - writes if node.op in ("call_function", "call_method")}
     checks = set(filter(is_metadata_check, graph.nodes))
     pending = [
         node

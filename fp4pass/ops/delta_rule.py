@@ -9,6 +9,7 @@ derives that form.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -121,7 +122,8 @@ def problem(
 
 
 def _samples(device: torch.device, dtype: torch.dtype) -> Iterator[Sample]:
-    rows, calls = torch.tensor([2, 0], device=device), []
+    rows = torch.tensor([2, 0], device=device)
+    calls: list[tuple[Any, ...]] = []
     for length in (1, 150):
         heads = torch.randn(2, length, 8, 128, dtype=dtype, device=device).split((2, 2, 4), 2)
         g, beta = torch.randn(2, 2, length, 4, device=device)

@@ -17,6 +17,7 @@ from fp4pass.kernels.operands import (
 )
 from fp4pass.lowering import emulation
 from fp4pass.lowering.backend import Backend, Kernel
+from fp4pass.lowering.backends import triton_linear_attention
 from fp4pass.lowering.problem import (
     Offer,
     Problem,
@@ -122,6 +123,7 @@ BACKEND = Backend(
         "linear": Kernel(offers, linear),
         "experts": Kernel(offers, experts),
         "fp8_linear": Kernel(_fp8_input_offers, fp8_linear),
+        **triton_linear_attention.KERNELS,
         "attention": Kernel(_attention_offers, attention),
     },
 )

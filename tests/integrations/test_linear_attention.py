@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -217,6 +218,15 @@ def test_layers_and_lengths_share_one_graph(graphs):
             ("fp4pass.lowered_delta_rule.default", True, "cpu", "reference"),
         ]
     ]
+
+
+def test_inductor_updates_a_cache_in_place():
+    model = tiny_model("qwen3_5_text")
+    net, x = net_of(bound_copy(model)), torch.randn(1, 4, model.config.hidden_size)
+    cache = transformers.DynamicCache(config=model.config)
+    step = torch.compile(net, backend="fp4pass", fullgraph=True, options={"fusions": "all"})
+    parts = [net(x[:, :2], cache), step(x[:, 2:3], cache), step(x[:, 3:], cache)]
+    assert relative_error(torch.cat(parts, 1), net_of(model)(x)) < SAME
 
 
 def test_an_exported_program_is_rewritten():

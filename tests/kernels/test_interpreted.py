@@ -23,6 +23,8 @@ SLOW = [
         "test_experts.py",
         "test_field_faults.py",
         "test_attend.py",
+        "test_causal_conv.py",
+        "test_delta_rule.py",
         pytest.param(
             "test_field_faults.py::test_gate_and_up_are_not_swapped", marks=pytest.mark.quick
         ),

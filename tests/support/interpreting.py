@@ -1,4 +1,4 @@
-"""A pytest plugin that spares Triton's interpreter two costs and mends one of its types."""
+"""A pytest plugin that spares Triton's interpreter two costs and mends two of its faults."""
 
 import dataclasses
 
@@ -31,3 +31,12 @@ def pytest_configure():
         return dataclasses.replace(result, dtype=tl.int1) if result.data.dtype == bool else result
 
     builder.binary_op = typed_binary_op
+
+    # A scalar is an array of one element, which NumPy no longer takes as the bound of a range.
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_ranges(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_with_ranges

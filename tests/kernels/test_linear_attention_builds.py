@@ -1,0 +1,49 @@
+"""The kernels of the delta rule and its convolution, compiled for each architecture without a GPU."""
+
+import re
+
+import pytest
+import torch
+
+from fp4pass.lowering.backends import BACKENDS
+from fp4pass.lowering.targets import ARCHS, GPUS
+from fp4pass.lowering.toolchain import installed_toolchain
+from tests.support.offline import compiling_for
+
+BF16, FP16 = torch.bfloat16, torch.float16
+KERNELS = BACKENDS["triton"].kernels
+
+
+def run_layer(arch, batch, length, dtype=BF16, width=128):
+    x, rows = torch.empty(batch, length, 5 * width, dtype=dtype), torch.arange(batch)
+    window = torch.empty(batch + 1, 5 * width, 4, dtype=dtype)
+    x = KERNELS["causal_conv"].run(x, window[0], None, window, rows, rows, "silu", arch)
+    heads = x.unflatten(2, (5, width)).split((1, 1, 3), 2)
+    gate, state = torch.empty(batch, length, 3), torch.empty(batch + 1, 3, width, width)
+    KERNELS["delta_rule"].run(*heads, gate, gate, state, rows, rows, True, arch)
+
+
+CASES = [(arch.name, BF16, 128) for arch in GPUS if arch.has("bf16")] + [("sm86", FP16, 256)]
+
+
+@pytest.mark.parametrize(("name", "dtype", "width"), CASES)
+def test_they_fit_and_use_the_tensor_cores(name, dtype, width):
+    arch = ARCHS[name]
+    if installed_toolchain().ptxas < arch.min_cuda:
+        pytest.skip(f"this Triton cannot assemble for {name}")
+    with compiling_for(arch) as kernels:
+        for length in (100, 1):
+            run_layer(arch, 1, length, dtype, width)
+    assert all(kernel.metadata.shared <= arch.shared_memory for kernel in kernels)
+    instruction = r"wgmma\.mma_async" if arch.has("wgmma") else r"mma\.sync|tcgen05\.mma"
+    with_products = [kernel.name for kernel in kernels if re.search(instruction, kernel.asm["ptx"])]
+    assert with_products == ["_prepare", "_scan"]
+
+
+def test_no_length_or_batch_compiles_anew():
+    arch = ARCHS["sm90"]
+    with compiling_for(arch) as kernels:
+        for batch in (1, 2, 16):
+            for length in (1, 2, 17, 64, 256):
+                run_layer(arch, batch, length)
+    assert len({kernel.hash for kernel in kernels}) == 5  # three for a prompt, and two for decode
