@@ -13,6 +13,7 @@ from fp4pass import ops, torch_private
 from fp4pass.fusion import fuse
 from fp4pass.fusion.matching import Lowered
 from fp4pass.graph import nodes, text
+from fp4pass.graph.flow import with_stale_shapes
 from fp4pass.graph.inputs import CallInputs, Inputs, ProgramInputs
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering import plan as plans
@@ -22,6 +23,7 @@ from fp4pass.recognise import assert_in_graph, recognise
 from fp4pass.report import Fusion, Layer, Report
 
 _Entry = TypeVar("_Entry")
+_STALE = "one of its tensors is reshaped in place, so it chooses its kernels as in eager mode"
 
 
 def run_pass(module: fx.GraphModule, options: Options, inputs: Inputs) -> Report:
@@ -35,14 +37,19 @@ def run_pass(module: fx.GraphModule, options: Options, inputs: Inputs) -> Report
         if not isinstance(graph_module, fx.GraphModule):
             continue
         skipped += recognise(graph_module, inputs)
-        calls = (node for node in graph_module.graph.nodes if node.op == "call_function")
+        calls = [node for node in graph_module.graph.nodes if node.op == "call_function"]
+        calls = [node for node in calls if node.target in ops.CANONICAL or node.target in ops.BOUND]
+        stale = with_stale_shapes(graph_module) if calls else set()
+        skipped += [(torch_private.module_path(node), _STALE) for node in calls if node in stale]
+        calls = [node for node in calls if node not in stale]
+        for node in calls:
+            node.args, node.kwargs = nodes.arguments(node), {}
         lowered = [_lower_node(node, options) for node in calls if node.target in ops.CANONICAL]
         for node, problem, choice, target, _ in lowered:
             name = torch_private.module_path(node)
             layers.append(Layer(name, problem.op, problem.format.name, choice))
             targets.append(target.arch.name)
         allowed = options.preferences.allowed_backends or _allowed_by_all(lowered)
-        calls = (node for node in graph_module.graph.nodes if node.op == "call_function")
         fused += [_lower_bound_node(node, options) for node in calls if node.target in ops.BOUND]
         if fusions := options.fusions_for([layer.target.arch for layer in lowered]):
             done, refusals = fuse(graph_module, inputs, lowered, fusions, options.target, allowed)
@@ -66,7 +73,6 @@ def _once(entries: list[_Entry]) -> list[_Entry]:
 
 def _lower_node(node: fx.Node, options: Options) -> Lowered:
     op, name = ops.CANONICAL[node.target], torch_private.module_path(node)
-    node.args, node.kwargs = nodes.arguments(node), {}
     *operands, input_scheme, preferences = fx.map_arg(node.args, nodes.value)
     call = op.parse(operands)
     problem = call.problem(str(input_scheme))

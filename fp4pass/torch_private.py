@@ -260,12 +260,9 @@ def symbols(traced: Any) -> set[Any]:
 
 
 def symbols_of_ratio(a: Any, b: Any) -> set[Any]:
-    """The symbols that the quotient of two sizes depends on."""
-    import sympy
-
-    first, second = (sympy.Integer(s) if isinstance(s, int) else s.node.expr for s in (a, b))
-    ratio = first / second
-    return set(sympy.cancel(ratio).free_symbols) if ratio.free_symbols else set()
+    """The symbols that the quotient of two dynamic sizes depends on."""
+    ratio = a.node.expr / b.node.expr
+    return set(ratio.cancel().free_symbols) if ratio.free_symbols else set()
 
 
 def can_guard(size: Any) -> bool:
@@ -293,13 +290,14 @@ def mode_of(traced: Tensor) -> FakeTensorMode:
 @contextlib.contextmanager
 def outside_tracing() -> Iterator[None]:
     """Tensors are real in here, whatever is being compiled and whatever the defaults are."""
+    is_default = torch.get_default_device().type == "cpu"  # entering a device slows every op
     with (
         tracing(None),
         unset_fake_temporarily(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
-        torch.device("cpu"),
+        contextlib.nullcontext() if is_default else torch.device("cpu"),
     ):
         yield
 

@@ -51,6 +51,24 @@ def test_traced_values():
             assert torch.ones(1).item() == 1
 
 
+def test_dynamic_sizes_can_be_guarded_only_while_dynamo_compiles():
+    sizes = []
+
+    def backend(module, inputs):
+        sizes.extend(size for size in inputs if isinstance(size, torch.SymInt))
+        m, n = sizes
+        assert torch_private.marked_dynamic(inputs[-1]) == {1}
+        assert torch_private.can_guard(2 * m + 1)
+        assert not torch_private.can_guard(m // 2) and not torch_private.can_guard(m * n)
+        assert not torch_private.symbols_of_ratio(4 * m + 4, m + 1)
+        assert torch_private.symbols_of_ratio(m * n, m) == torch_private.symbols(n)
+        return module.forward
+
+    torch._dynamo.mark_dynamic(x := torch.ones(5, 3), 1)
+    torch.compile(lambda x: x + 1, backend=backend, dynamic=True)(x)
+    assert not torch_private.can_guard(sizes[0])
+
+
 def test_tracing_turns_writes_into_values():
     def write(x):
         y = x.clone()

@@ -51,7 +51,7 @@ def _read_as_op(context: Context, node: Node) -> Match | Refusal | None:
     query, mask = argument(node, 0), argument(node, "attn_mask")
     given = argument(node, "key"), argument(node, "value")
     tensors = [value(t) for t in (query, *given)]
-    if not _is_plain_attention(node) or flow.may_need_gradient(node):
+    if not _is_plain_attention(node) or flow.may_need_gradient(node) or _is_restrided(flow, node):
         return None
     if not all(
         torch_private.is_plain(t) and (t.dim(), t.dtype) == (4, dtype_of(node)) for t in tensors
@@ -153,7 +153,7 @@ def _repeated(flow: Flow, copy: Node, query: Node, use: Node) -> _Repeated | Non
     ):
         return None
     batch, heads, *rest = traced[0].shape
-    if not _are(traced[1].shape[:3], [batch, heads, 1]):
+    if not _are(traced[1].shape[:3], [batch, heads, 1]) or _is_restrided(flow, use):
         return None
     if op_name(copy) == "repeat_interleave":
         source, groups, steps = argument(copy, 0), argument(copy, "repeats"), [copy]
@@ -166,10 +166,12 @@ def _repeated(flow: Flow, copy: Node, query: Node, use: Node) -> _Repeated | Non
         fits &= _are(shape, [batch, shape[1], groups, *rest])
     else:
         return None
-    unchanged = all(
-        flow.is_unchanged(node, steps[0], use) for node in (source, copy)
-    ) and not flow.is_restrided(query)
+    unchanged = all(flow.is_unchanged(node, steps[0], use) for node in (source, copy))
     return _Repeated(source, groups, tuple(steps)) if fits and unchanged else None
+
+
+def _is_restrided(flow: Flow, call: Node) -> bool:
+    return any(map(flow.is_restrided, (call, *call.all_input_nodes)))
 
 
 def _are(sizes: Any, expected: list[Any]) -> bool:

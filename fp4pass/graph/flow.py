@@ -186,6 +186,17 @@ class Flow:
             self._packed.update((node, *written))
 
 
+def with_stale_shapes(module: fx.GraphModule) -> set[Node]:
+    """The calls that take or return a tensor whose shape is changed in place, as by `x.t_()`."""
+    if not any(op_name(node) in _RESTRIDING for node in module.graph.nodes):
+        return set()
+    return {
+        n
+        for node in filter(Flow(module).is_restrided, module.graph.nodes)
+        for n in (node, *node.users)
+    }
+
+
 def _storage(tensor: Any) -> Any:
     """A key for the storage of a real or traced tensor, if it has one."""
     is_plain = torch_private.is_plain(tensor) or type(tensor) in (Tensor, torch.nn.Parameter)

@@ -24,6 +24,7 @@ def bind(
     target: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[tuple[Parameter, Any]]:
     """Each parameter with its argument or default. Arguments that fit no parameter come last."""
+    kwargs = {key: arg for key, arg in kwargs.items() if key != "out" or arg is not None}
     signature = _closest(target, name, len(args), tuple(kwargs))
     positional = [p for p in signature if not p.keyword_only]
     if _takes_varargs(signature, len(args)):
@@ -36,9 +37,7 @@ def bind(
     bound = [
         (p, given.pop(p.name, None if p.default is REQUIRED else p.default)) for p in signature
     ]
-    return bound + [
-        (Parameter(key, None if key == "out" else REQUIRED), given[key]) for key in given
-    ]
+    return bound + [(Parameter(key), arg) for key, arg in given.items()]
 
 
 def overloads(target: Any, name: str) -> Sequence[Any]:

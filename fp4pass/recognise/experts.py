@@ -191,6 +191,7 @@ def _check_closed(flow: Flow, bounds: _Bounds, layers: Sequence[Routed]) -> tupl
     end, results = bounds.total, [layer.matmul.node for layer in layers]
     if len(after := nodes.readers(end)) == 1 and nodes.is_cast(after[0]) and not flow.writers(end):
         end = after[0]
+    flow.check_ordinary([end])
     within = {*bounds.piece.body, *results, bounds.total}
     for node in within - {bounds.total}:
         if not within.issuperset(nodes.readers(node)) and _follows(flow, node, results):

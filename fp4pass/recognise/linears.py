@@ -47,7 +47,7 @@ def read_epilogue(
         (user,) = users
         if not all(flow.is_unchanged(node, start, user) for node in needed):
             break
-        if not nodes.is_tensor(user) or dtype_of(user) not in DTYPES:
+        if not nodes.is_tensor(user) or dtype_of(user) not in DTYPES or flow.is_restrided(user):
             break
         if (longer := _extended(flow, found, user, weight)) is None:
             break
