@@ -57,16 +57,19 @@ class Check:
 
 
 def checks(device: torch.device) -> Iterator[Check]:
+    return (check for op in OPS.values() for check in checks_of(op, device))
+
+
+def checks_of(op: Op, device: torch.device) -> Iterator[Check]:
     """On a GPU the reference is only the yardstick. On the CPU it is all that there is to check."""
     target = Target.of(arch_of(device))
     dtype = torch.bfloat16 if target.arch.has("bf16") else torch.float16
     names = [name for name in BACKENDS if (name == "reference") == (target.arch == CPU)]
-    for op in OPS.values():
-        for sample in op.samples(device, dtype):
-            for name in names:
-                offers = BACKENDS[name].offers(sample.problem, target)
-                if not isinstance(offers, str) and not providers.load_fault(name):
-                    yield from (Check(op, sample, name, o) for o in offers if not o.emulated)
+    for sample in op.samples(device, dtype):
+        for name in names:
+            offers = BACKENDS[name].offers(sample.problem, target)
+            if not isinstance(offers, str) and not providers.load_fault(name):
+                yield from (Check(op, sample, name, o) for o in offers if not o.emulated)
 
 
 def _widened(operands: tuple[Any, ...]) -> Any:
