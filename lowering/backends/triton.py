@@ -1,5 +1,7 @@
 """Our Triton kernels: weight-only, FP8 and FP4 GEMMs on the checkpoint's layout, and attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -116,6 +118,12 @@ def attention(
     return attend(query, keys, values, mask, scale)
 
 
+def cached_attention(*operands: Any) -> Tensor:
+    from fp4pass.kernels.triton.cached_attention import attend
+
+    return attend(*operands)
+
+
 BACKEND = Backend(
     "triton",
     formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
@@ -125,5 +133,6 @@ BACKEND = Backend(
         "fp8_linear": Kernel(_fp8_input_offers, fp8_linear),
         **triton_linear_attention.KERNELS,
         "attention": Kernel(_attention_offers, attention),
+        "cached_attention": Kernel(_attention_offers, cached_attention),
     },
 )

@@ -17,7 +17,7 @@ def test_doctor_passes():
         "no GPU (cpu)" in result.output
         and f"torch {torch.__version__.split('+')[0]}" in result.output
     )
-    assert "24 of 24 kernels match" in result.output
+    assert "25 of 25 kernels match" in result.output
 
 
 def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch):
@@ -40,4 +40,4 @@ def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch
         result.output.count("WRONG") == 6
         and "FAILED  RuntimeError: no kernel image" in result.output
     )
-    assert "17 of 24 kernels match" in result.output
+    assert "18 of 25 kernels match" in result.output
