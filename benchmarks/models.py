@@ -1,103 +1,46 @@
-"""A whole model at batch 1, full size with random weights, beside itself in bf16 under Inductor.
+"""A whole model through `Decoder`, full size with random weights: prompts, batches and the start.
 
     python benchmarks/models.py Qwen/Qwen3-8B
     python benchmarks/models.py openai/gpt-oss-20b --format mxfp4 --ignore lm_head "*self_attn"
 
-Only config.json is read. Each answer is checked: in an eager pass over all of it, its tokens must
-be the likeliest ones, or all but tie with them. That pass uses the experts that the answer used.
+Only config.json is read. No figure is printed unless an answer passes a check: in an eager pass
+over all of it, its tokens must be the likeliest ones, or all but tie with them.
 """
 
 import argparse
-import contextlib
 import gc
+import multiprocessing
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-from unittest import mock
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch._inductor.utils import fresh_cache
 from torch.profiler import ProfilerActivity, profile
+from transformers.generation.streamers import BaseStreamer
 
 import fp4pass
 from fp4pass import samples
 from fp4pass.bench import timing
-from fp4pass.cli import generation
 from fp4pass.loading import layers, planning
 from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
 
-WARM_UP, FIRST_TIMED, PROFILED, PROMPT = 4, 16, 8, 8  # tokens
+Figures = dict[str, float]
+SHORT, PROMPTS, BATCHES = 128, (128, 2048, 8192), (1, 8, 32)
+ANSWER, UNTIMED, PROFILED, CHECKED = 256, 16, 16, 128  # tokens
+VERY_LONG = 32768
 MAX_REGRET = 0.02  # in standard deviations of the logits; a random token is about 4 behind
-Emit = Callable[[int], None]
+CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "FP4PASS_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-class Run(NamedTuple):
-    quantized: bool
-    decode: Callable[..., None]
-    fusions: str = "none"
-
-
-def through_inductor(model: Any, prompt: Tensor, count: int, *unused: Any, emit: Emit) -> None:
-    config = transformers.CompileConfig(mode="reduce-overhead" if prompt.is_cuda else "default")
-    generation.generate(model, prompt, count, config, emit)
-
-
-RUNS = {
-    "bf16": Run(False, through_inductor),
-    "bf16-loop": Run(False, generation.through_loop),
-    "generate": Run(True, generation.through_generate),
-    "generate-fused": Run(True, generation.through_generate, "all"),
-    "loop": Run(True, generation.through_loop),
-    "loop-fused": Run(True, generation.through_loop, "all"),
-}
-
-
-class Enough(Exception):
-    pass
-
-
-class RoutingLog(nn.Module):
-    """Notes what a block of experts is told, in one more kernel or two, and then tells it the same.
-
-    Rounding decides a near tie between two experts. In a random model the other expert changes the
-    later layers' choices too, and two right answers end up far apart.
-    """
-
-    def __init__(self, length: int, top_k: int) -> None:
-        super().__init__()
-        self.ids = nn.Buffer(torch.zeros(length, top_k, dtype=torch.int64))
-        self.weights = nn.Buffer(torch.zeros(length, top_k))
-        self.count = nn.Buffer(torch.tensor(0))
-
-    def note(self, experts: nn.Module, args: tuple[Tensor, ...]) -> None:
-        hidden, ids, weights = args
-        positions = self.count + torch.arange(len(hidden), device=hidden.device)
-        self.ids[positions], self.weights[positions] = ids.long(), weights.float()
-        self.count.add_(len(hidden))
-
-    def repeat(self, experts: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        hidden, ids, weights = args
-        return hidden, self.ids[: len(hidden)].to(ids), self.weights[: len(hidden)].to(weights)
-
-
-def blocks_of_experts(model: Any) -> list[Any]:
-    return [module for name, module in model.named_modules() if name.endswith(".experts")]
-
-
-@contextlib.contextmanager
-def routing(model: Any, action: str) -> Iterator[None]:
-    """Each block's log does `action`, from the first position on."""
-    with contextlib.ExitStack() as hooks:
-        for block in blocks_of_experts(model):
-            block.log.count.zero_()
-            hooks.enter_context(block.register_forward_pre_hook(getattr(block.log, action)))
-        yield
+def blocks_of_experts(model: Any) -> dict[str, Any]:
+    return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
 
 
 def random_model(source: str, device: torch.device, format: str | None, ignore: list[str]) -> Any:
@@ -137,124 +80,204 @@ def bytes_a_token(model: Any) -> float:
     embeddings = model.get_input_embeddings().weight
     is_tied = getattr(model.get_output_embeddings(), "weight", None) is embeddings
     total = planning.weight_bytes(model) - (0 if is_tied else embeddings.nbytes)
-    for block in blocks_of_experts(model):
+    for block in blocks_of_experts(model).values():
         unpicked = 1 - model.config.num_experts_per_tok / block.num_experts
         total -= unpicked * planning.weight_bytes(block)
     return total
 
 
-def decoded(model: Any, run: Run, prompt: Tensor, count: int) -> tuple[list[int], dict[str, float]]:
-    """One answer: its first tokens compile, its last are profiled, and those between are timed."""
-    tokens, times = [], [time.perf_counter()]
-    profiler, last_timed = profile(activities=[ProfilerActivity.CUDA]), count - PROFILED - 1
-
-    def emit(token: int) -> None:
-        tokens.append(token)
-        times.append(time.perf_counter())
-        if prompt.is_cuda and len(tokens) in (last_timed, last_timed + PROFILED):
-            torch.cuda.synchronize()
-            (profiler.start if len(tokens) == last_timed else profiler.stop)()
-
-    run.decode(model, prompt, count, True, run.fusions, emit=emit)
-    rate = (last_timed - FIRST_TIMED) / (times[last_timed] - times[FIRST_TIMED])
-    figures = {"tokens/s": rate, "cold s": times[WARM_UP] - times[0]}
-    if prompt.is_cuda:
-        events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
-        figures["kernels"] = len(events) / PROFILED
-        figures["% of floor"] = rate * bytes_a_token(model) / timing.bytes_per_microsecond() / 1e4
-    return tokens, figures
+def prompts(model: Any, count: int, length: int) -> Tensor:
+    """New ones each time, so that no cache is reused."""
+    return torch.randint(model.config.vocab_size, (count, length))
 
 
-def warm_compile_seconds(model: Any, run: Run, prompt: Tensor, count: int) -> float:
-    """With the same length of cache, so that the graph is the same."""
-    tokens, start = [], time.perf_counter()
-
-    def emit(token: int) -> None:
-        tokens.append(token)
-        if len(tokens) == WARM_UP:
-            raise Enough
-
-    with contextlib.suppress(Enough):
-        run.decode(model, prompt, count, True, run.fusions, emit=emit)
-    return time.perf_counter() - start
+def arrivals(decoder: fp4pass.Decoder, given: Tensor, count: int) -> list[float]:
+    """The seconds from the call to each of the first prompt's tokens."""
+    start = time.perf_counter()
+    pairs = decoder.generate_batch(given, count)
+    return [time.perf_counter() - start for index, _ in pairs if index == 0]
 
 
-def regret(model: Any, prompt: Tensor, tokens: list[int]) -> float:
-    answer = prompt.new_tensor([tokens])
-    with routing(model, "repeat"):
-        logits = model(torch.cat([prompt, answer[:, :-1]], 1)).logits[0, PROMPT - 1 :].float()
+def steps_a_second(times: list[float]) -> float:
+    return (len(times) - 1 - UNTIMED) / (times[-1] - times[UNTIMED])
+
+
+class Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def custom_generate_rate(model: Any, count: int) -> float:
+    ids, clock = prompts(model, 1, SHORT).to(model.device), Clock()
+    settings = {"max_new_tokens": count, "do_sample": False, "streamer": clock}
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), custom_generate=fp4pass.generate, **settings
+    )
+    return steps_a_second(clock.times)
+
+
+def started(model: Any) -> tuple[fp4pass.Decoder, float]:
+    """A decoder, and the seconds from the loaded model to its fourth token."""
+    start = time.perf_counter()
+    decoder = fp4pass.Decoder(model, max(PROMPTS) + ANSWER, max_batch=max(BATCHES))
+    arrivals(decoder, prompts(model, 1, SHORT), 4)
+    return decoder, time.perf_counter() - start
+
+
+def warm_up(model: Any, decoder: fp4pass.Decoder) -> None:
+    for batch in BATCHES:
+        arrivals(decoder, prompts(model, batch, SHORT), 4)
+    custom_generate_rate(model, UNTIMED + 2)
+
+
+def median(count: int, measure: Callable[[], float]) -> float:
+    return statistics.median(measure() for _ in range(count))
+
+
+def speeds(model: Any, decoder: fp4pass.Decoder) -> Figures:
+    def rate(batch: int, length: int) -> float:
+        return batch * steps_a_second(arrivals(decoder, prompts(model, batch, length), ANSWER))
+
+    def first_token_ms(length: int) -> float:
+        return median(5, lambda: 1e3 * arrivals(decoder, prompts(model, 1, length), 1)[0])
+
+    figures = {f"first token, ms, {n} tokens": first_token_ms(n) for n in PROMPTS}
+    figures |= {f"tokens/s, batch {batch}": rate(batch, SHORT) for batch in BATCHES}
+    figures[f"tokens/s, batch 1 after {max(PROMPTS)} tokens"] = rate(1, max(PROMPTS))
+    figures["tokens/s, batch 1, custom_generate"] = custom_generate_rate(model, ANSWER)
+    if model.device.type == "cuda":  # the profiler goes last, as it slows what follows
+        figures["tokens/s, floor"] = 1e6 * timing.bytes_per_microsecond() / bytes_a_token(model)
+        for batch in BATCHES:
+            wall, (busy, kernels) = (
+                batch / figures[f"tokens/s, batch {batch}"],
+                step_profile(model, decoder, batch),
+            )
+            figures[f"kernels a step, batch {batch}"] = kernels
+            figures[f"wall time over kernels' time, batch {batch}"] = wall / busy
+    return figures
+
+
+def step_profile(model: Any, decoder: fp4pass.Decoder, batch: int) -> tuple[float, float]:
+    """For a step in the middle of an answer: the seconds in which any kernel runs, and how many."""
+    pairs = decoder.generate_batch(prompts(model, batch, SHORT), ANSWER)
+
+    def take(steps: int) -> None:
+        for _ in range(steps * batch):
+            next(pairs)
+        torch.cuda.synchronize()
+
+    take(ANSWER // 2)
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        take(PROFILED)
+    events = (event for event in profiler.events() if event.device_type.name == "CUDA")
+    spans = sorted((event.time_range.start, event.time_range.end) for event in events)
+    busy = reached = 0.0
+    for start, end in spans:  # which overlap, under programmatic dependent launch
+        busy, reached = busy + max(0, end - max(start, reached)), max(reached, end)
+    return busy / 1e6 / PROFILED, len(spans) / PROFILED
+
+
+def scratch_gib(model: Any) -> float:
+    """What torch reserves to read a very long prompt, beyond the weights and the cache."""
+    decoder = fp4pass.Decoder(model, VERY_LONG + 1, max_batch=2)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    arrivals(decoder, prompts(model, 1, VERY_LONG), 1)
+    return (torch.cuda.max_memory_reserved() - before) / 2**30
+
+
+class LoggedExperts(nn.Module):
+    """Notes the routing that a block of experts is given, or else gives it the one that it noted.
+
+    Rounding decides a near tie between two experts. In a random model the other expert changes the
+    later layers' choices too, and two right answers end up far apart.
+    """
+
+    def __init__(self, block: nn.Module, top_k: int) -> None:
+        super().__init__()
+        self.block, self.repeats = block, False
+        self.ids = nn.Buffer(torch.zeros(SHORT + CHECKED, top_k, dtype=torch.int64))
+        self.weights = nn.Buffer(torch.zeros(SHORT + CHECKED, top_k))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def forward(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        tokens = hidden.shape[0]
+        if self.repeats:
+            return self.block(hidden, self.ids[:tokens].to(ids), self.weights[:tokens].to(weights))
+        positions = (self.count + torch.arange(tokens, device=hidden.device)) % len(self.ids)
+        self.ids[positions], self.weights[positions] = ids.long(), weights.float()
+        self.count.add_(tokens)
+        return self.block(hidden, ids, weights)
+
+
+def regret(model: Any, **options: Any) -> float:
+    """How far an answer's tokens are behind the likeliest. It leaves logs in the model."""
+    logs = []
+    for name, block in blocks_of_experts(model).items():
+        logs.append(LoggedExperts(block, model.config.num_experts_per_tok).to(model.device))
+        model.set_submodule(name, logs[-1])
+    decoder = fp4pass.Decoder(model, SHORT + CHECKED, max_batch=2, **options)
+    arrivals(decoder, prompts(model, 1, SHORT), 2)  # compiling runs the layers on other tokens
+    for log in logs:
+        log.count.zero_()
+    prompt = prompts(model, 1, SHORT).to(model.device)
+    answer = prompt.new_tensor([list(decoder.generate(prompt, CHECKED))])
+    for log in logs:
+        log.repeats = True
+    ids = torch.cat([prompt, answer[:, :-1]], 1)
+    logits = model(ids, use_cache=False, logits_to_keep=CHECKED).logits[0].float()
     return float(((logits.amax(1) - logits.gather(1, answer.T)[:, 0]) / logits.std(1)).mean())
 
 
-def prefill_rate(model: Any, length: int) -> float:
-    ids = torch.randint(model.config.vocab_size, (1, length), device=model.device)
-    rates = []
-    for _ in range(5):  # the first builds the kernels
-        start = time.perf_counter()
-        model(ids, logits_to_keep=1).logits.cpu()
-        rates.append(length / (time.perf_counter() - start))
-    return statistics.median(rates)
+def model_of(args: argparse.Namespace) -> Any:
+    format = None if args.format == "bf16" else args.format
+    return random_model(args.model, args.device, format, args.ignore)
 
 
-@contextlib.contextmanager
-def fresh_kernel_cache() -> Iterator[None]:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, FP4PASS_CACHE_DIR=folder),
-    ):
-        yield
-
-
-def measure(model: Any, run: Run, count: int) -> dict[str, float]:
-    prompt = torch.arange(1, PROMPT + 1, device=model.device)[None]
-    for block in blocks_of_experts(model):
-        block.log = RoutingLog(PROMPT + count, model.config.num_experts_per_tok).to(model.device)
-    with fresh_cache(), fresh_kernel_cache():
-        torch.compiler.reset()
-        if prompt.is_cuda:
-            torch.cuda.reset_peak_memory_stats()
-        with routing(model, "note"):
-            tokens, figures = decoded(model, run, prompt, count)
-        if prompt.is_cuda:
-            figures["peak GiB"] = torch.cuda.max_memory_allocated() / 2**30
-        if not (behind := regret(model, prompt, tokens)) < MAX_REGRET:
-            raise SystemExit(f"the answer is wrong: it is {behind:.3f} behind the likeliest tokens")
-        torch.compiler.reset()
-        with routing(model, "note"):
-            figures["warm s"] = warm_compile_seconds(model, run, prompt, count)
+@torch.no_grad()
+def cold_run(args: argparse.Namespace) -> Figures:
+    model = model_of(args)
+    decoder, seconds = started(model)
+    warm_up(model, decoder)
+    figures = {**speeds(model, decoder), "to the 4th token, s, caches empty": seconds}
+    del decoder
+    if model.device.type == "cuda":
+        figures[f"GiB of scratch for {VERY_LONG} tokens"] = scratch_gib(model)
+    if not (behind := regret(model)) < MAX_REGRET:
+        raise SystemExit(f"the answer is wrong: it is {behind:.3f} behind the likeliest tokens")
     return {**figures, "regret": behind}
 
 
-def rows(args: argparse.Namespace) -> Iterator[tuple[str, dict[str, float]]]:
-    if args.device.type == "cuda":
-        timing.bytes_per_microsecond()  # outside any peak
-    for name in args.runs:
-        format = args.format if RUNS[name].quantized else None
-        model = random_model(args.model, args.device, format, args.ignore)
-        prefill = prefill_rate(model, args.prefill)
-        yield name, {**measure(model, RUNS[name], args.tokens), "prefill/s": prefill}
-        del model
-        torch.compiler.reset()
-        gc.collect()
+def warm_run(args: argparse.Namespace) -> Figures:
+    with torch.no_grad():
+        return {"to the 4th token, s, caches filled": started(model_of(args))[1]}
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a Hub id, or a folder with a config.json")
     parser.add_argument("--device", default="cuda", type=torch.device)
-    parser.add_argument("--format", default="nvfp4")
+    parser.add_argument("--format", default="nvfp4", help="or bf16, for no quantization")
     parser.add_argument("--ignore", default=["lm_head", "shared_expert_gate"], nargs="*")
-    parser.add_argument("--runs", default=list(RUNS), nargs="+", choices=RUNS)
-    parser.add_argument("--tokens", default=504, type=int)
-    parser.add_argument("--prefill", default=2048, type=int)
-    args = parser.parse_args()
-    if args.tokens <= FIRST_TIMED + PROFILED + 1:
-        parser.error(f"--tokens must be over {FIRST_TIMED + PROFILED + 1}")
+    args, figures = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update({name: os.path.join(folder, name) for name in CACHES})
+        for run in (cold_run, warm_run):  # each in a new process, which remembers nothing
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                figures |= pool.submit(run, args).result()
     card = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "CPU"
     print(f"{card}, torch {torch.__version__}; {args.model} in {args.format}")
-    first = None
-    with torch.no_grad():
-        for name, figures in rows(args):
-            first = first or (name, figures["tokens/s"])
-            cells = "".join(f"  {key} {value:,.3f}" for key, value in figures.items())
-            print(f"{name:15}{figures['tokens/s'] / first[1]:5.2f}x {first[0]}{cells}", flush=True)
+    for name, value in figures.items():
+        print(f"{name:45}{value:12,.3f}")
+
+
+if __name__ == "__main__":
+    main()

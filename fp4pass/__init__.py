@@ -8,6 +8,7 @@ from fp4pass.lowering.formats import QuantWeight
 from fp4pass.modules import QuantExperts, QuantLinear
 
 if TYPE_CHECKING:
+    from fp4pass.generation.custom import generate
     from fp4pass.generation.decoder import Decoder
     from fp4pass.loading import load
     from fp4pass.pipeline import explain, lower, rewrite
@@ -23,6 +24,7 @@ _HOMES = {
     "Report": "report",
     "explain": "pipeline",
     "export_tensorrt": "tensorrt.export",
+    "generate": "generation.custom",
     "load": "loading",
     "load_tensorrt": "tensorrt.engine",
     "lower": "pipeline",
@@ -40,6 +42,7 @@ __all__ = [
     "Report",
     "explain",
     "export_tensorrt",
+    "generate",
     "load",
     "load_tensorrt",
     "lower",

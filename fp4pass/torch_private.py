@@ -17,9 +17,12 @@ from torch import Tensor, fx, nn
 from torch._guards import TracingContext, tracing
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # shape, strides, dtype
 ADD_TO_EACH = torch.ops.aten._foreach_add_.Scalar
+ZERO_EACH = torch._foreach_zero_
+DispatchMode = TorchDispatchMode
 ASSERT_OP = torch.ops.aten._assert_async.msg
 REQUIRED = inspect.Parameter.empty
 
@@ -140,6 +143,39 @@ def module_path(node: fx.Node) -> str:
 def has_hooks(module: nn.Module) -> bool:
     hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(getattr(module, name) for name in hooks)
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    """The dict itself, with every name of a child that has several."""
+    return module._modules
+
+
+def tables(module: nn.Module) -> tuple[Mapping[Any, Any], ...]:
+    """The dicts in which a module keeps its children, its tensors and its forward hooks."""
+    held = module._modules, module._parameters, module._buffers
+    return *held, module._forward_pre_hooks, module._forward_hooks
+
+
+def allow_dynamic(tensor: Tensor, axis: int) -> None:
+    """Asks Dynamo to compile for any size of this axis."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, axis)
+
+
+def with_recompile_limit(compiled: Callable[..., Any], limit: int) -> Callable[..., Any]:
+    """Past its limit of graphs for one function, Dynamo would run the rest in eager mode."""
+    from torch._dynamo import config
+
+    def run(*args: Any) -> Any:
+        with config.patch(recompile_limit=max(limit, config.recompile_limit)):
+            return compiled(*args)
+
+    return run
 
 
 def size_range(size: Any, ranges: Mapping[Any, Any]) -> tuple[int, int, int | None]:

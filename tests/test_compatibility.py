@@ -23,23 +23,26 @@ def signature(name, function):
 def test_the_functions_and_classes():
     public = {name: getattr(fp4pass, name) for name in fp4pass.__all__ if name != "Error"}
     public["Decoder.generate"] = fp4pass.Decoder.generate
+    public["Decoder.generate_batch"] = fp4pass.Decoder.generate_batch
     del public["Report"]  # which only fp4pass makes
     assert_expected_inline(
         "\n".join(signature(*item) for item in public.items()),
         """\
-Decoder(model, max_length, *, compile=True, **options)
+Decoder(model, max_length, *, max_batch=1, compile=True, **options)
 QuantExperts(gate, up, down, activation='silu', *, gate_bias=None, up_bias=None, down_bias=None)
 QuantLinear(w, bias=None)
 QuantWeight(data, scale, format, global_scale=None, input_scale=None, *, input_scheme=None)
 explain(model, *example_args, kwargs=None, **options)
 export_tensorrt(model, example_args, path, target='sm120', dynamic_shapes=None, *, activations=None, max_batch=None, max_tokens=None, max_cache=None, progress=None)
+generate(model, input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
 load(source, device=None, dtype=None, *, revision=None, device_mesh=None, device_map=None, **options)
 load_tensorrt(path, device=None)
 lower(graph_module, example_inputs, **options)
 prepack(model, **options)
 quantize(model, format, ignore=())
 rewrite(program, **options)
-Decoder.generate(prompt, max_new_tokens, *, temperature=0.0, top_k=None, top_p=None, stop_tokens=None)""",
+Decoder.generate(prompt, max_new_tokens, *, temperature=0.0, top_k=None, top_p=None, stop_tokens=None, min_p=None, repetition_penalty=1.0, seed=None)
+Decoder.generate_batch(prompts, max_new_tokens, *, temperature=0.0, top_k=None, top_p=None, stop_tokens=None, min_p=None, repetition_penalty=1.0, seed=None)""",
     )
 
 
@@ -51,7 +54,7 @@ def test_the_commands():
     assert_expected_inline(
         "\n".join(lines),
         """\
-run model --prompt --quantize --max-new-tokens --compile --no-compile --device-map --activations --allowed-backends --decoder --fusions
+run model --prompt --quantize --max-new-tokens --compile --no-compile --device-map --activations --allowed-backends --decoder --fusions --chat
 plan model --target --allowed-backends --activations --assume-installed --world-size --json
 doctor
 bench --format --tokens --json --activations

@@ -4,23 +4,20 @@ import contextlib
 import enum
 import io
 import os
-import re
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 import torch.distributed as dist
 import typer
 from rich.console import Console
 from rich.status import Status
-from torch import Tensor
 
 import fp4pass
+from fp4pass.cli import answers
 from fp4pass.cli.terminal import Activations, AllowedBackends, printable, show
 from fp4pass.fusion import FUSIONS
-from fp4pass.generation.decoder import refuse_model
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import planning
 from fp4pass.lowering.backends import direct
@@ -29,16 +26,13 @@ from fp4pass.lowering.targets import arch_of
 from fp4pass.options import Options
 from fp4pass.parallel import ranks
 
+if TYPE_CHECKING:
+    from fp4pass.cli.generation import Decode
+
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_FORMAT = "nvfp4"
+DEMO_PROMPT = "Why is the sky blue?"
 _CPU = torch.device("cpu")
-# By default an answer stops at the first end of a sentence within this range of lengths.
-_DEFAULT_LENGTHS = range(64, 129)
-_SENTENCE_END = re.compile(r"([^\d\s][.!?]['\")*]*|[\u3002\uff01\uff1f])\s*$")  # "1." is not one
-
-
-class _SentenceEndedError(Exception):
-    """Leaves a decoding loop early."""
 
 
 class Decoding(str, enum.Enum):
@@ -51,7 +45,9 @@ def run(
         str | None,
         typer.Argument(help=f"A folder or a Hub id. By default {DEMO_MODEL} as {DEMO_FORMAT}."),
     ] = None,
-    prompt: Annotated[str, typer.Option(help="What to ask.")] = "Why is the sky blue?",
+    prompt: Annotated[
+        str | None, typer.Option(help=f"What to ask. By default: {DEMO_PROMPT}")
+    ] = None,
     quantize: Annotated[
         str | None,
         typer.Option(metavar="FORMAT", help=f"Round a 16-bit model to {', '.join(FORMATS)}."),
@@ -60,13 +56,13 @@ def run(
         int | None,
         typer.Option(
             min=1,
-            help=f"The longest answer. By default {_DEFAULT_LENGTHS[0]} tokens, and then the rest "
-            f"of the sentence, up to {_DEFAULT_LENGTHS[-1]}.",
+            help=f"The longest answer. By default {answers.DEFAULT_LENGTHS[0]} tokens, and then "
+            f"the rest of the sentence, up to {answers.DEFAULT_LENGTHS[-1]}.",
         ),
     ] = None,
     compile: Annotated[
         bool | None,
-        typer.Option(help="Compile the decode step. By default only on a GPU, with CUDA graphs."),
+        typer.Option(help="Compile the model. By default only on a GPU, with CUDA graphs."),
     ] = None,
     device_map: Annotated[
         str | None,
@@ -78,7 +74,7 @@ def run(
         Decoding | None,
         typer.Option(
             help="transformers' generate(), or our loop that runs a step ahead. "
-            "By default the loop, when compiling for a GPU."
+            "By default the loop, in a chat or when compiling for a GPU."
         ),
     ] = None,
     fusions: Annotated[
@@ -89,6 +85,9 @@ def run(
             "On a GPU, all by default.",
         ),
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Hold a conversation: answer each line of the input.")
+    ] = False,
 ) -> None:
     """Load a model, print the plan, stream an answer, and report speed and memory.
 
@@ -112,8 +111,13 @@ def run(
             if quantize is not None:
                 _quantize(network, quantize, given)
             device = network.device
-            ids = _encode(tokenizer, prompt).to(device)
-            lengths = _answer_lengths(ids.shape[1], max_new_tokens, network.config)
+            if chat and (mesh is not None or not tokenizer.chat_template):
+                raise Error("--chat needs a tokenizer with a chat template, and a single process")
+            question = DEMO_PROMPT if prompt is None else prompt
+            ids = answers.encode(tokenizer, [{"role": "user", "content": question}])
+            lengths = answers.answer_lengths(
+                ids.shape[1], 1 if chat else max_new_tokens, network.config
+            )
             show(planning.report(network, network.dtype, options.target(device)))
 
         if compile is None:
@@ -123,16 +127,47 @@ def run(
         if for_gpu and options.fusions != ():
             shown = direct.evidence_on(arch_of(device))
             print(f"\nThe decode step is fused, with kernels whose evidence is: {shown}")
-        if decoder is None:
-            decoder = Decoding.loop if for_gpu and not refuse_model(network) else Decoding.generate
         for gpu in _devices(network) - {_CPU}:
             torch.cuda.reset_peak_memory_stats(gpu)
-        print(f"\n> {printable(prompt)}\n", flush=True)
-        speed = _answer(network, tokenizer, ids, lengths, decoder, compile, options.fusions)
+        max_length = ids.shape[1] + lengths[-1]
+        if chat:
+            max_length = min(answers.CHAT_LENGTH, answers.context_of(network.config) or sys.maxsize)
+        with _status("Compiling" if compile else "Preparing"):
+            decode = _decode(
+                network, decoder, for_gpu or chat, max_length, compile, options.fusions
+            )
+            if compile or device.type == "cuda":
+                answers.warm_up(decode, ids, max_length - ids.shape[1])
+        if chat:
+            answers.chat(decode, tokenizer, prompt, max_length, max_new_tokens)
+            return
+        print(f"\n> {printable(question)}\n", flush=True)
+        _, speed = answers.answer(decode, tokenizer, ids, lengths)
         whose = "" if mesh is None else f" of rank 0 of {mesh.size()}"
         print(
             f"\n\n{speed}, {'compiled' if compile else 'eager'}; memory{whose}: {_memory(network)}"
         )
+
+
+def _decode(
+    model: Any,
+    asked: Decoding | None,
+    prefers_loop: bool,
+    max_length: int,
+    compile: bool,
+    fusions: Sequence[str] | None,
+) -> "Decode":
+    from fp4pass.cli import generation
+    from fp4pass.generation.engine import UnfitError
+
+    if asked is Decoding.loop or (asked is None and prefers_loop):
+        try:
+            return generation.through_loop(model, max_length, compile, fusions)
+        except UnfitError as refusal:
+            if asked is not None:
+                raise
+            print(f"\nDecoding with transformers' generate(), since {printable(str(refusal))}")
+    return generation.through_generate(model, compile, fusions)
 
 
 @contextlib.contextmanager
@@ -178,83 +213,6 @@ def _tokenizer(source: str, config: Any) -> Any:
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # made up from the config alone
         raise Error(f"{source} has no tokenizer files")
     return tokenizer
-
-
-def _encode(tokenizer: Any, prompt: str) -> Tensor:
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-    else:
-        tokens = tokenizer(prompt)
-    ids = tokens["input_ids"]
-    if not ids:
-        raise Error("the prompt is empty")
-    return torch.tensor([ids])
-
-
-def _answer_lengths(prompt_length: int, max_new_tokens: int | None, config: Any) -> range:
-    """The lengths at which the end of a sentence stops the answer. The last stops it anyway."""
-    lengths = range(max_new_tokens, max_new_tokens + 1) if max_new_tokens else _DEFAULT_LENGTHS
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if not limit:
-        return lengths
-    if prompt_length + lengths[0] > limit:
-        raise Error(
-            f"a prompt of {prompt_length} tokens and {lengths[0]} new ones exceed "
-            f"the model's context of {limit}; lower --max-new-tokens"
-        )
-    return range(lengths.start, min(lengths.stop, limit - prompt_length + 1))
-
-
-def _answer(
-    model: Any,
-    tokenizer: Any,
-    ids: Tensor,
-    lengths: range,
-    decoder: Decoding,
-    compile: bool,
-    fusions: Sequence[str] | None,
-) -> str:
-    """Stream the answer, and say how fast it came once warm."""
-    from fp4pass.cli import generation
-
-    warm_up = generation.warm_up_tokens(compile)
-    tokens: list[int] = []
-    times: list[float] = []
-    shown = 0
-
-    def flush(final: bool = False) -> str:
-        nonlocal shown
-        text: str = tokenizer.decode(
-            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-        if final or not text.endswith("\ufffd"):  # else the rest of a character is yet to come
-            print(printable(text[shown:]), end="", flush=True)
-            shown = len(text)
-        return text
-
-    def emit(token: int) -> None:
-        tokens.append(token)
-        times.append(time.perf_counter())
-        if len(tokens) == warm_up:
-            status.stop()
-        if len(tokens) >= warm_up:
-            text = flush()
-            if len(tokens) in lengths[:-1] and _SENTENCE_END.search(text):
-                raise _SentenceEndedError
-
-    ahead = decoder is Decoding.loop
-    with _status("Compiling" if compile else "Reading the prompt") as status:
-        decode = generation.through_loop if ahead else generation.through_generate
-        with contextlib.suppress(_SentenceEndedError):
-            decode(model, ids, lengths[-1], compile, fusions, emit)
-    flush(final=True)
-    # The loop hands over each token but the last after starting the next.
-    steady = times[warm_up - 1 : -1 if ahead else None]
-    if len(steady) < 2:
-        return f"{len(tokens)} tokens, too few to measure tokens/s"
-    rate = (len(steady) - 1) / (steady[-1] - steady[0])
-    return f"{len(tokens)} tokens at {rate:.1f} tokens/s"
 
 
 def _devices(model: Any) -> set[torch.device]:

@@ -1,47 +1,51 @@
 """benchmarks/models.py, on a small model and without Inductor."""
 
-import contextlib
+import argparse
 
 import pytest
 import torch
 
 from benchmarks import models
-from fp4pass import torch_private
-from fp4pass.cli import generation
+from fp4pass.generation import layered
 from tests.support.checkpoints import tiny_model
 
 
-def random_model(family, folder, layers):
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch):
+    sizes = {"SHORT": 8, "PROMPTS": (8, 40), "BATCHES": (1, 3), "ANSWER": 20, "CHECKED": 64}
+    for name, size in sizes.items():
+        monkeypatch.setattr(models, name, size)
+
+
+def arguments(family, folder, layers):
     tiny_model(family, num_hidden_layers=layers).config.save_pretrained(folder)
-    return models.random_model(str(folder), torch.device("cpu"), "nvfp4", ["lm_head"])
-
-
-def eagerly(model, prompt, count, compile, fusions, emit):
-    generation.through_loop(model, prompt, count, False, None, emit)
+    device = torch.device("cpu")
+    return argparse.Namespace(model=str(folder), device=device, format="nvfp4", ignore=["lm_head"])
 
 
 @pytest.mark.parametrize(("family", "faulty"), [("qwen3", [3]), ("mixtral", range(8))])
 @torch.no_grad()
-def test_a_wrong_answer_gets_no_figures(family, faulty, tmp_path):
+def test_a_wrong_answer_fails_the_check(family, faulty, tmp_path, monkeypatch):
     """One block of experts adds too little to the embeddings for its fault to show."""
-    model = random_model(family, tmp_path, layers=8)
+    args, real = arguments(family, tmp_path, layers=8), layered.LayeredRunner.start
+    assert models.regret(models.model_of(args), compile=False) < models.MAX_REGRET
 
-    def with_a_fault(*args, emit):
-        with contextlib.ExitStack() as hooks:
-            for mlp in (model.model.layers[index].mlp for index in faulty):
-                hooks.enter_context(mlp.register_forward_hook(lambda *call: call[2].roll(1, -1)))
-            eagerly(*args, emit)
+    def with_a_fault(runner, prompts):
+        for index in faulty if runner._prefill_code is None else ():
+            runner._model.model.layers[index].mlp.register_forward_hook(lambda *c: c[2].roll(1, -1))
+        real(runner, prompts)
 
-    assert models.measure(model, models.Run(True, eagerly), 64)["tokens/s"] > 0
+    monkeypatch.setattr(layered.LayeredRunner, "start", with_a_fault)
+    assert models.regret(models.model_of(args), compile=False) > models.MAX_REGRET
+
+
+def test_every_row_is_measured_on_the_layered_runner(tmp_path, graphs, caplog, monkeypatch):
+    args = arguments("mixtral", tmp_path, layers=1)
+    figures = models.cold_run(args)
+    assert len(figures) == 8 and "as a whole" not in caplog.text
+    assert all(value > 0 for name, value in figures.items() if name != "regret")
+    monkeypatch.setattr(models, "speeds", lambda *args: {})
+    monkeypatch.setattr(models, "warm_up", lambda *args: None)
+    monkeypatch.setattr(models, "regret", lambda model: 0.03)
     with pytest.raises(SystemExit, match="the answer is wrong"):
-        models.measure(model, models.Run(True, with_a_fault), 64)
-
-
-@torch.no_grad()
-def test_the_log_of_experts_keeps_a_step_fit_for_a_cuda_graph(tmp_path, graphs):
-    """It is one graph, and whatever it writes to has a fixed address."""
-    models.measure(random_model("mixtral", tmp_path, layers=1), models.RUNS["loop-fused"], 32)
-    cold, _warm = graphs
-    written = [n for n in cold.graph.find_nodes(op="placeholder") if torch_private.is_mutated(n)]
-    assert sum("log" in node.name or "hooks" in node.name for node in written) == 3
-    assert all(node.meta["tensor_dict"].get("_dynamo_static_input_type") for node in written)
+        models.cold_run(args)

@@ -15,6 +15,7 @@ from fp4pass import load
 from fp4pass.cli import app
 from fp4pass.cli.terminal import printable
 from tests.support.checkpoints import write
+from tests.support.generation import generated
 from tests.support.helpers import random_weight
 
 PROMPT = "w5 w9 w2"
@@ -53,7 +54,9 @@ def test_run_prints_the_plan_the_answer_and_the_speed(tmp_path, monkeypatch, fla
     assert (
         f"\n{answer(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / 'twin'))}\n" in out
     )
-    assert re.search(rf"8 tokens at [\d.]+ tokens/s, {how}; memory: weights [\d.]+ MiB", out)
+    assert re.search(
+        rf"after [\d,]+ ms; 8 tokens at [\d.]+ tokens/s, {how}; memory: weights [\d.]+ MiB", out
+    )
 
 
 @pytest.mark.parametrize("decoder", ["generate", "loop"])
@@ -62,7 +65,7 @@ def test_fusions_reach_the_compiled_step(tmp_path, monkeypatch, graphs, decoder)
     write(tmp_path)
     out = run(add_tokenizer(tmp_path), "--decoder", decoder, "--fusions", "all")
     assert f"\n{answer(load(tmp_path, 'cpu'))}\n" in out
-    assert [graph.code.count("fused_linear.default") for graph in graphs] == [4]
+    assert [graph.code.count("fused_linear.default") for graph in graphs][-1] == 4
 
 
 @pytest.mark.gpu
@@ -70,7 +73,10 @@ def test_fusions_reach_the_compiled_step(tmp_path, monkeypatch, graphs, decoder)
 def test_run_compiles_by_default_on_a_gpu(tmp_path, flags):
     write(tmp_path)
     out = run(add_tokenizer(tmp_path), *flags.split())
-    assert re.search(r"\n(w\d+ ){7}w\d+\n\n8 tokens at [\d.]+ tokens/s, compiled; .* peak", out)
+    assert re.search(
+        r"\n(w\d+ ){7}w\d+\n\nfirst token after .* 8 tokens at [\d.]+ tokens/s, compiled; .* peak",
+        out,
+    )
 
 
 def test_quantize_and_options(tmp_path):
@@ -98,18 +104,18 @@ def test_quantize_and_options(tmp_path):
 def test_only_an_answer_without_a_limit_stops_at_the_end_of_a_sentence(
     tmp_path, monkeypatch, ends, flags, length
 ):
-    def count(model, prompt, max_new_tokens, compile, fusions, emit):
+    def count(prompt, max_new_tokens, emit):
         for token in range(1, max_new_tokens + 1):
             emit(token)
 
     def decode(self, tokens, **_):
         return " ".join(ends.get(token, "and") for token in tokens)
 
-    monkeypatch.setattr("fp4pass.cli.generation.through_generate", count)
+    monkeypatch.setattr("fp4pass.cli.generation.through_generate", lambda *args: count)
     monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "decode", decode)
     write(tmp_path)
     command = ["run", str(add_tokenizer(tmp_path)), "--no-compile", *flags]
-    assert f"\n{length} tokens at" in CliRunner().invoke(app, command).stdout
+    assert f"; {length} tokens at" in CliRunner().invoke(app, command).stdout
 
 
 def test_the_report_explains_only_the_evidence_that_it_shows():
@@ -125,6 +131,20 @@ def test_the_report_explains_only_the_evidence_that_it_shows():
         assert [line.split()[0] for line in legend.splitlines()] == marks
 
 
+@pytest.mark.parametrize("flags", [[], ["--decoder", "generate"]])
+def test_a_chat_answers_each_line_in_the_light_of_those_before(tmp_path, flags):
+    write(tmp_path)
+    template = "{% for m in messages %}w1 {{ m.content }} {% endfor %}w1"
+    (add_tokenizer(tmp_path) / "chat_template.jinja").write_text(template)
+    command = ["run", str(tmp_path), "--chat", "--no-compile", "--max-new-tokens", "4", *flags]
+    out = CliRunner().invoke(app, command, "w5 w9\n\nw2\n", catch_exceptions=False).stdout
+    model = load(tmp_path)
+    first = generated(model, [1, 5, 9, 1], 4)
+    second = generated(model, [1, 5, 9, 1, *first, 1, 2, 1], 4)
+    said = re.findall(r"\n((?:w\d+ ?){4})\n\n\(first token after", out)
+    assert said == [" ".join(f"w{token}" for token in each) for each in (first, second)]
+
+
 def test_run_refuses(tmp_path):
     write(tmp_path)
     with pytest.raises(fp4pass.Error, match="has no tokenizer"):
@@ -134,6 +154,8 @@ def test_run_refuses(tmp_path):
         run(tmp_path, "--prompt", "")
     with pytest.raises(fp4pass.Error, match="does not go with --no-compile"):
         run(tmp_path, "--fusions", "norm", "--no-compile")
+    with pytest.raises(fp4pass.Error, match="needs a tokenizer with a chat template"):
+        run(tmp_path, "--chat")
     with pytest.raises(fp4pass.Error, match="context of 2048"):
         run(tmp_path, "--max-new-tokens", "5000")
 

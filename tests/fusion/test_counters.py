@@ -4,9 +4,10 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-import fp4pass
+from fp4pass.cli.generation import through_generate
 from fp4pass.graph.nodes import op_name
 from tests.support.checkpoints import tiny_model
+from tests.support.generation import generated
 from tests.support.tracing import Module, both_tracers, lower
 
 
@@ -63,8 +64,9 @@ def test_near_misses(function, tracer):
 
 def test_a_decode_step_has_one(graphs):
     model = tiny_model("llama", num_hidden_layers=2)
-    answer = list(fp4pass.Decoder(model, 8, fusions="counters").generate([1, 2], 5))
-    assert answer == list(fp4pass.Decoder(model, 8, compile=False).generate([1, 2], 5))
+    prompt, answer = [1, 2], []
+    through_generate(model, True, ["counters"])(torch.tensor([prompt]), 5, answer.append)
+    assert answer == generated(model, prompt, 5)
     (graph,) = graphs
     names = list(map(op_name, graph.graph.nodes))
     assert (names.count("_foreach_add_"), names.count("add_")) == (1, 0)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fp4pass
+from fp4pass.cli.generation import through_generate
 from fp4pass.graph.nodes import value
 from fp4pass.kernels.launchers import stream
 from fp4pass.lowering.backend import Kernel
@@ -62,7 +63,7 @@ def test_every_linear_of_a_model_is_fused(family, expected, tracer):
 def test_a_decode_step_copies_no_heads(attention, graphs):
     model = Logits("qwen3", attn_implementation=attention).model
     for fusions in ("none", "kv_heads"):
-        list(fp4pass.Decoder(model, 8, fusions=fusions).generate([1, 2], 2))
+        through_generate(model, True, fusions)(torch.tensor([[1, 2]]), 2, lambda token: None)
     expands = (graph.graph.find_nodes(op="call_method", target="expand") for graph in graphs)
     assert [sum(value(node).dim() == 5 for node in found) for found in expands] == [2, 0]
 

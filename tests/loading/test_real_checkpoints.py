@@ -53,8 +53,6 @@ def test_logits_eager_and_compiled(name, device):
     model, want = load(name, device), expected(name)
     ids, oracle = want["input_ids"], want["logits_weight_only"]
     assert relative_error(logits(model, ids), oracle) < BOUND[device]
-    if device == "cuda" and "qwen3_5" in name:
-        return  # linear attention's prefill takes a minute to compile; decoding is compiled below
     model.compile(backend="fp4pass", fullgraph=True)
     assert relative_error(logits(model, ids), oracle) < BOUND[device]
 
