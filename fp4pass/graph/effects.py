@@ -56,12 +56,11 @@ def known(node: Node) -> Effects | None:
     """The effects of a node, or None if they must be presumed."""
     if node.op in ("placeholder", "get_attr", "output"):
         return Effects((), ())
-    name, out = op_name(node), nodes_in(node.kwargs.get("out"))
+    name, out = op_name(node), _outputs(node)
     if inspect.isfunction(node.target):
         if not (name in _FRESH or name in _ALIASING) or argument(node, "max_norm") is not None:
             return None
-        if argument(node, "inplace"):
-            out = nodes_in(argument(node, 0))
+        out = nodes_in(argument(node, 0 if argument(node, "inplace") else "out"))
     if name in _IN_PLACE:
         out = nodes_in(argument(node, 0))
     elif name in _ALIASING:
@@ -69,6 +68,13 @@ def known(node: Node) -> Effects | None:
     elif name not in _FRESH:
         return _declared(node, out)
     return Effects(out, out)
+
+
+def _outputs(node: Node) -> list[Node]:
+    """What a call is given by keyword to write to: `out`, or ATen's `values` and `indices`."""
+    ops = signatures.overloads(node.target, op_name(node)) if node.kwargs else ()
+    keys = {p.name for op in ops for p in torch_private.parameters(op) if p.written}
+    return nodes_in([node.kwargs.get(key) for key in {"out", *keys}])
 
 
 def _declared(node: Node, out: list[Node]) -> Effects | None:
@@ -95,4 +101,5 @@ def _copies(node: Node) -> bool:
     if name in ("getitem", "__getitem__"):
         indices = map(value, nodes_in(argument(node, 1)))
         return any(isinstance(index, Tensor) and index.dim() > 0 for index in indices)
-    return name != "getattr" and source.dtype != nodes.dtype_of(node)
+    converts = (source.dtype, source.device) != (nodes.dtype_of(node), value(node).device)
+    return name != "getattr" and (converts or argument(node, "copy") is True)

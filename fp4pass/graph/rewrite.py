@@ -20,7 +20,7 @@ class Rewrite:
     """New nodes that give the values of `results`, and have the effects of `writes`."""
 
     origin: Node  # whose module and stream the new nodes belong to
-    results: tuple[Node, ...]
+    results: tuple[Node, ...]  # the first must come first in the graph
     emit: Callable[[Builder], Sequence[Node]]  # returns a node for each result
     covered: tuple[Node, ...] = ()  # removed too, unless something else needs them
     writes: tuple[Node, ...] = ()  # in-place ops on their first argument, which are always removed

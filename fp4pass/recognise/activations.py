@@ -34,6 +34,7 @@ _STATIC_MAGNITUDES = (0, -11, -6, 6, 11)  # log2, for the scalars that it is giv
 _NON_FINITE = (math.nan, math.inf, -math.inf)
 _ELEMENTS = 4096  # the least to try at each magnitude
 _CANDIDATES = 8
+_ROUNDING = {"mul", "div", "reciprocal", "add", "sub", "pow", "exp2", "log2", "ldexp", "_to_copy"}
 
 
 @dataclass(frozen=True)
@@ -106,15 +107,28 @@ def _identify(piece: slices.Slice, x: int, format: Format) -> _Guess | None:
         guesses += [_Guess("nvfp4", i, p) for i in range(2, len(piece.outputs)) for p in (1, -1)]
 
     def find() -> _Guess | None:
-        left = guesses
-        for values, outputs in _trials(piece.traced(), piece, x):
+        left, module = guesses, piece.traced()
+        error = _rounding_error(module)
+        for values, outputs in _trials(module, piece, x):
             decoded = decode_input(outputs[0], outputs[1], format.name, torch.float32)
             values = values.float().reshape(decoded.shape)
-            if not (left := [guess for guess in left if _agrees(guess, values, decoded, outputs)]):
+            left = [guess for guess in left if _agrees(guess, values, decoded, outputs, error)]
+            if not left:
                 return None
         return left[0]
 
     return answers.get(("quantizer", piece.key, x, format), find)
+
+
+def _rounding_error(module: fx.GraphModule) -> tuple[float, float]:
+    """The relative and absolute error that a quantizer's own arithmetic may add to a value.
+
+    That is four roundings in its narrowest dtype, one of them of a scale that may be subnormal.
+    """
+    rounded = [n for n in module.graph.nodes if op_name(n) in _ROUNDING and is_float(n)]
+    limits = [torch.finfo(dtype) for dtype in {torch.float32, *map(nodes.dtype_of, rounded)}]
+    relative = max(2.0**-19, *(2 * each.eps for each in limits))
+    return relative, max(codec.E4M3_MAX * each.tiny * each.eps for each in limits)
 
 
 def _trials(
@@ -150,19 +164,21 @@ def _trials(
             raise Unproved(f"its input's quantizer does not run on the CPU: {error}") from error
 
 
-def _agrees(guess: _Guess, x: Tensor, theirs: Tensor, outputs: list[Tensor]) -> bool:
-    """Whether the source rounds x as the scheme does, up to the rounding of a 16-bit division.
+def _agrees(
+    guess: _Guess, x: Tensor, theirs: Tensor, outputs: list[Tensor], error: tuple[float, float]
+) -> bool:
+    """Whether the source rounds x as the scheme does, up to its own rounding error.
 
     Both must be equally far from x, and finite in the same places.
     """
     scale = (
         None if guess.scalar is None else outputs[guess.scalar].float().reshape(()) ** guess.power
     )
-    floor: Tensor | float = 0.0
+    relative, floor = error[0], torch.tensor(error[1])
     if guess.scheme == "nvfp4":
         scale = torch.ones(()) if scale is None else scale
         # The global scale is applied after the matmul. Some keep block scales above 2^-6.
-        theirs, floor = theirs * scale, scale * 2.0**-6
+        theirs, floor = theirs * scale, floor + scale * 2.0**-6
     ours = codec.round_input(x, guess.scheme, scale)
     if guess.scheme == "fp8_tensor" and scale is not None:
         # A cast without a clamp gives NaN where the scheme saturates.
@@ -171,7 +187,7 @@ def _agrees(guess: _Guess, x: Tensor, theirs: Tensor, outputs: list[Tensor]) -> 
         return False
     x, ours, theirs = (t.where(finite, 0) for t in (x.where(x.isfinite(), ours), ours, theirs))
     gap = ((theirs - x).abs() - (ours - x).abs()).abs()
-    slack = x.abs() * 2.0**-6 + torch.as_tensor(floor).where(finite, 0)
+    slack = x.abs() * relative + floor.where(finite, 0)
     if guess.scheme != "nvfp4":
         return bool((gap <= slack).all())
     # A block's own scale is rounded as well, and a tie can fall either way.

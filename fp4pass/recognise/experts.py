@@ -133,6 +133,8 @@ def _find_bounds(flow: Flow, layers: Sequence[Routed]) -> _Bounds:
     count = numel(down.matmul.node) // (down.weight.n * top_k)
     sort = None if down.matmul.offsets is None else _find_sort(ups[0])
     ids = down.routing(flow) if sort is None else argument(sort, 0)
+    if dtype_of(ids) not in nodes.INDICES:
+        raise Unproved(f"their ids are {show(dtype_of(ids))}")
     results = [layer.matmul.node for layer in layers]
     paths = [_find_hidden(up, count, sort) for up in ups]
     hidden, moves = paths[0][-1], {node for path in paths for node in path}
@@ -169,6 +171,8 @@ def _check_precision(flow: Flow, within: set[Node], total: Node, dtype: torch.dt
     """Refuse a block that is more precise than the op, which rounds a float32 sum to `dtype`."""
     if any(nodes.is_tensor(node) and dtype_of(node) == torch.float64 for node in within):
         raise Unproved("it computes in float64")
+    if dtype_of(total) not in linears.DTYPES:
+        raise Unproved(f"its sum is in {show(dtype_of(total))}")
     node = total
     while dtype not in (dtype_of(node), torch.float32):
         after = nodes.readers(node)

@@ -13,7 +13,6 @@ from fp4pass.graph.nodes import (
     argument,
     is_cast,
     is_tensor,
-    nodes_in,
     op_name,
     shape_of,
     show,
@@ -59,8 +58,8 @@ def read_weight(matmul: Matmul, flow: Flow) -> Weight:
     name = type(tensor).__name__
     if name not in _READERS:
         raise Unproved(f"torchao's {name} is not one of {', '.join(_READERS)}")
-    if is_torchao(matmul.weight) and nodes_in(matmul.node.kwargs):
-        raise Unproved("its matmul is given a tensor by keyword, which torchao may ignore")
+    if is_torchao(matmul.weight) and matmul.node.kwargs.get("bias") is not None:
+        raise Unproved("its bias is given by keyword, which torchao may ignore")
     *stack, n, k = shape_of(holder)
     if bool(stack) != (matmul.offsets is not None):
         raise Unproved(f"a stack of {name}s is supported only in grouped_mm")

@@ -95,7 +95,7 @@ class _Checker:
                 raise Unproved("one of its dynamic sizes was traced at less than 2")
 
     def treats_tokens_alike(self, node: Node) -> bool:
-        name, source = op_name(node).strip("_"), argument(node, 0)
+        name, source = op_name(node).removeprefix("__").rstrip("_"), argument(node, 0)
         operands = list(filter(nodes.is_tensor, nodes.operands(node)))
         if name == "getitem" and not nodes.is_tensor(source):
             if op_name(source) == "sort" and argument(node, 1) == 1:
@@ -103,7 +103,8 @@ class _Checker:
             return True
         if name in ("arange", "argsort"):  # `Slice.numbers` has any other arange
             self._count(node)
-        if name in ("arange", "argsort", "sort"):
+            return value(node).dim() == 1 and nodes.dtype_of(node) in INDICES
+        if name == "sort":
             return _tensors(node)[0].dim() == 1
         if name in _GATHERS | _SCATTERS:
             return self._indexes_alike(node, name)
@@ -124,7 +125,8 @@ class _Checker:
     def _moves(self, node: Node, name: str) -> bool:
         """Whether the result holds positions again: the same ones, or those of coarser rows."""
         source, *rest = arguments(node)
-        if source not in self.positions or getattr(value(node), "dtype", None) not in INDICES:
+        holds_indices = nodes.is_tensor(node) and nodes.dtype_of(node) in INDICES
+        if not (holds_indices and isinstance(source, Node) and source in self.positions):
             return False
         floors = name in ("floordiv", "floor_divide") or (name, rest[1:]) == ("div", ["floor"])
         if floors and not self.flow.writers(node):

@@ -45,6 +45,7 @@ WRITES = {
     "embedding": lambda x: F.embedding(torch.tensor([0]), x, max_norm=0.5),
     "inplace": lambda x: F.hardtanh(x, -1.0, 1.0, True),
     "out": lambda x: torch.neg(input=x.cos(), out=x),
+    "two outputs": lambda x: torch.max(x.cos(), 0, out=(x[0], torch.empty(4, dtype=torch.int64))),
     "foreach": lambda x: torch._foreach_mul_([x.cos(), x], 2),
     "keywords": lambda x: torch.ops.aten.add_.Scalar(other=1, self=x),
     "a custom op's state": lambda x: step(x.cos(), state=x),
@@ -52,6 +53,7 @@ WRITES = {
 READS = {
     "dropout": lambda x: F.dropout(x, 0.1, training=False) + 1,
     "a cast": lambda x: x.half().add_(1),
+    "a copy": lambda x: x.to(torch.float32, copy=True).add_(1),
     "a gather": lambda x: x[torch.tensor([1, 0])].add_(1),
     "a product": lambda x: torch.einsum("ij,kj->ik", x, x).zero_(),
     "a sort": lambda x: x.sort()[0].zero_(),

@@ -184,6 +184,18 @@ def written_through_a_view(m, x):
     return F.linear(x, w)
 
 
+def written_through_dropout(m, x):
+    w = weight_of(m)
+    F.dropout(w, training=False).relu_()
+    return F.linear(x, w)
+
+
+def renormed(m, x):
+    w = weight_of(m)
+    F.embedding(torch.tensor([0]), w, max_norm=0.01)
+    return F.linear(x, w)
+
+
 def codes_change_in_between(m, x):
     w = weight_of(m)
     m.data.bitwise_not_()
@@ -199,6 +211,7 @@ def codes_change_in_between(m, x):
         (returned_too, "used again"),
         (written_afterwards, "written to"),
         (written_through_a_view, "because of its relu"),
+        (written_through_dropout, "because of its relu"),
         (codes_change_in_between, "written to"),
     ],
 )
@@ -208,6 +221,13 @@ def test_a_weight_with_other_uses_is_left_alone(function, reason, tracer):
     found = check(model, X, tracer=tracer)
     assert found.layers == []
     assert reason in found.reasons
+
+
+@both_tracers
+def test_a_weight_that_is_renormed_in_place_is_left_alone(tracer):
+    model = plain_linear()
+    model.function = renormed
+    assert check(model, X, tracer=tracer).layers == []
 
 
 def test_writes_are_seen_in_a_program_read_from_disk():

@@ -90,6 +90,27 @@ def test_a_float32_sum_over_float16_experts(finish, gain, ops, tracer):
     assert relative_error(actual, expected) < 2**-7
 
 
+def test_a_sum_that_truncates_its_terms_is_kept():
+    model, (x, ids, weights) = blocks.einsum_block(), blocks.inputs()
+    model.combine = lambda out, weights: (out * weights[..., None]).sum(1, dtype=torch.int64)
+    found, actual, expected = both_ways(model, x, ids, weights * 1000)
+    assert found.ops.count("lowered_experts") == 3 and relative_error(actual, expected) < 1e-3
+
+
+def test_ids_that_are_sorted_as_floats():
+    def forward(m, x, ids, weights):
+        experts, order = torch.sort(ids.flatten().float())
+        ends = torch.histc(experts, blocks.E, 0, blocks.E - 1).cumsum(0, dtype=torch.int32)
+        up, down = (blocks.weight(m, name).to(BF16).mT for name in ("up", "down"))
+        hidden = F.relu(F.grouped_mm(x[order // blocks.TOP_K], up, offs=ends)) ** 2
+        out = F.grouped_mm(hidden, down, offs=ends)[order.argsort()].view(*ids.shape, -1)
+        return (out * weights[..., None]).sum(1).to(BF16)
+
+    model = blocks.packed(forward, up=(32, blocks.H), down=(blocks.H, 32))
+    found, actual, expected = both_ways(model, *blocks.inputs(dtype=BF16))
+    assert found.ops.count("lowered_experts") == 2 and relative_error(actual, expected) < 2**-7
+
+
 def test_a_kept_quantizer_is_not_decoded_to_float16():
     def forward(m, x):
         return torch._scaled_mm(x, m.data.t(), m.large, m.small, out_dtype=HALF)

@@ -103,6 +103,16 @@ def test_a_quantizer_in_bfloat16_with_dynamic_tokens():
     assert "fp8_token" in plan_of(found)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_quantizer_that_rounds_its_scale_to_16_bits(dtype):
+    def quantize(m, x):
+        scale = x.abs().amax(1, keepdim=True) / 448
+        return (x / scale).clamp(-448, 448).to(E4M3), scale.float()
+
+    model, _ = fp8_linear("fp8_channel", quantize)
+    assert "fp8_token" in plan_of(lower(model, X.to(dtype), **EXACT))
+
+
 def bounded(m, x):
     return per_token(m, x, most=3e4)
 
@@ -118,7 +128,12 @@ def column_dropped(m, x):
     return a, scale
 
 
-@pytest.mark.parametrize("quantize", [bounded, with_a_margin, column_dropped])
+def nearly_to_the_top(m, x):
+    scale = x.abs().amax(1, keepdim=True) / 447
+    return (x / scale).to(E4M3), scale
+
+
+@pytest.mark.parametrize("quantize", [bounded, with_a_margin, column_dropped, nearly_to_the_top])
 def test_any_other_quantizer_is_kept(quantize):
     model, w = fp8_linear("fp8_channel", quantize)
     a, scale = quantize(model, X.view(-1, K))

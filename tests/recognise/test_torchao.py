@@ -56,6 +56,13 @@ return %1""",
     )
 
 
+def test_a_bias_by_keyword_is_left_to_torchao():
+    """Some of its releases drop such a bias."""
+    weight = Float8Tensor.from_hp(torch.randn(N, K).bfloat16(), granularity=PerRow())
+    model = Module(lambda m, x: F.linear(x, m.w, bias=m.b), w=weight, b=torch.randn(N).bfloat16())
+    assert "by keyword" in check(model, X.bfloat16()).reasons
+
+
 @both_tracers
 def test_float8_golden_graph(tracer):
     found = check(quantized(Float8WeightOnlyConfig()), X.bfloat16(), tracer=tracer)
