@@ -339,13 +339,22 @@ def outside_tracing() -> Iterator[None]:
 
 
 def trace_to_aten(function: Callable[..., Any], layouts: Sequence[Layout]) -> fx.GraphModule:
-    """A graph of ATen ops without writes. No tensor is allocated."""
+    """Trace a function to a graph of ATen ops without writes. No tensor is allocated.
+
+    `functionalize` misses a write through a composite op that returns its input, such as `type_as`.
+    So a first trace decomposes those, and only a second one removes the writes.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        inputs = [torch.empty_strided(shape, strides, dtype=t) for shape, strides, t in layouts]
-    functional = torch.func.functionalize(function)
-    return make_fx(functional, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    def trace(function: Callable[..., Any]) -> fx.GraphModule:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            inputs = [torch.empty_strided(shape, strides, dtype=t) for shape, strides, t in layouts]
+        return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+
+    module = trace(function)
+    ops = (node.target for node in module.graph.nodes if isinstance(node.target, OpOverload))
+    writes = any(each.written for op in ops for each in parameters(op))
+    return trace(torch.func.functionalize(module)) if writes else module
 
 
 def inner_names(traced: Any) -> list[str]:

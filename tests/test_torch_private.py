@@ -72,7 +72,7 @@ def test_dynamic_sizes_can_be_guarded_only_while_dynamo_compiles():
 def test_tracing_turns_writes_into_values():
     def write(x):
         y = x.clone()
-        y[::2] = 0
+        y.type_as(y)[::2] = 0
         return y
 
     module = torch_private.trace_to_aten(write, [((4,), (1,), torch.float32)])

@@ -37,12 +37,15 @@ _FRESH = _OPERATORS | _names(
     size dim ndimension numel nelement stride element_size is_contiguous item tolist
     """
 )
-# Those that only read, but may return an input or a view of it. Some have schemas that deny it.
-_ALIASING = nodes.CASTS | _names(
+# Primitive ops that may return their input or a view of it, though their schemas deny it.
+UNDECLARED_VIEWS = _names("_unsafe_view unsafe_split unsafe_split_with_sizes dequantize lift")
+# Those that only read, but may return an input or a view of it.
+_ALIASING = nodes.CASTS | UNDECLARED_VIEWS
+_ALIASING |= _names(
     """
     getitem __getitem__ getattr _get_data_attr export::access_subclass_inner_tensor pos as_tensor
-    double short char byte bool cpu cuda dequantize detach_ requires_grad_ lift split einsum
-    _unsafe_view unsafe_split unsafe_split_with_sizes dropout alpha_dropout feature_dropout
+    double short char byte bool cpu cuda detach_ requires_grad_ split einsum
+    dropout alpha_dropout feature_dropout
     """
 )
 

@@ -187,8 +187,11 @@ class Flow:
 
 
 def with_stale_shapes(module: fx.GraphModule) -> set[Node]:
-    """The calls that take or return a tensor whose shape is changed in place, as by `x.t_()`."""
-    if not any(op_name(node) in _RESTRIDING for node in module.graph.nodes):
+    """The calls that take or return a tensor whose shape is changed in place, as by `x.t_()`.
+
+    Only Dynamo's graphs have any: export records each shape as it was at the time.
+    """
+    if not any(op_name(n) in _RESTRIDING and "val" not in n.meta for n in module.graph.nodes):
         return set()
     return {
         n

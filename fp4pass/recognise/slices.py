@@ -156,7 +156,9 @@ def _number(
                 numbers.update(torch_private.symbols(value(arg)))
             return fx.node.map_aggregate(value(arg), _concrete)
 
-        if "::" in op_name(node) or effects.known(node) is None:  # a trace may miss its writes
+        # A trace would miss the writes that such a call makes, or that are made through it.
+        hides_writes = op_name(node) in effects.UNDECLARED_VIEWS and flow.writers(node)
+        if "::" in op_name(node) or hides_writes or effects.known(node) is None:
             raise Unproved(f"it is computed by {op_name(node)}, which cannot be looked into")
         return _Step(
             node.op, node.target, *fx.node.map_aggregate((node.args, node.kwargs), convert)

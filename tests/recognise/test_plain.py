@@ -184,12 +184,6 @@ def written_through_a_view(m, x):
     return F.linear(x, w)
 
 
-def written_through_dropout(m, x):
-    w = weight_of(m)
-    F.dropout(w, training=False).relu_()
-    return F.linear(x, w)
-
-
 def renormed(m, x):
     w = weight_of(m)
     F.embedding(torch.tensor([0]), w, max_norm=0.01)
@@ -211,7 +205,6 @@ def codes_change_in_between(m, x):
         (returned_too, "used again"),
         (written_afterwards, "written to"),
         (written_through_a_view, "because of its relu"),
-        (written_through_dropout, "because of its relu"),
         (codes_change_in_between, "written to"),
     ],
 )
@@ -221,6 +214,36 @@ def test_a_weight_with_other_uses_is_left_alone(function, reason, tracer):
     found = check(model, X, tracer=tracer)
     assert found.layers == []
     assert reason in found.reasons
+
+
+ALIASES = {
+    "dropout": lambda w: F.dropout(w, training=False),
+    "type_as": lambda w: w.type_as(w),
+    "sum_to_size": lambda w: w.sum_to_size(w.shape),
+    "_unsafe_view": lambda w: torch.ops.aten._unsafe_view(w, [-1]),
+    "data": lambda w: w.data,
+}
+
+
+@pytest.mark.parametrize(
+    ("alias", "tracer"),
+    [(a, t) for a in ALIASES for t in ("compile", "export") if (a, t) != ("data", "export")],
+)
+def test_a_weight_that_is_written_through_an_undeclared_alias_is_left_alone(alias, tracer):
+    def forward(m, x):
+        w = weight_of(m)
+        ALIASES[alias](w).relu_()
+        return F.linear(x, w)
+
+    model = plain_linear()
+    model.function = forward
+    assert check(model, X, tracer=tracer).layers == []
+
+
+def test_weights_that_are_read_through_data():
+    model = plain_linear()
+    model.function = lambda m, x: F.linear(x, s.dequantize(m, m.data.data, m.scale.data))
+    assert check(model, X).layers == [("linear", "nvfp4")]
 
 
 @both_tracers
