@@ -32,13 +32,17 @@ def main() -> None:
     for format in FORMATS:
         weight = samples.random_weight(format, SIZE, SIZE, device="cuda")
         layers[format] = fp4pass.QuantLinear(weight)
+    for format in ("fp8_channel", "fp8_block"):  # whose input is quantized for many tokens
+        scheme = samples.usual_scheme(format)
+        weight = samples.random_weight(format, SIZE, SIZE, device="cuda", input_scheme=scheme)
+        layers[f"{format} x {scheme}"] = fp4pass.QuantLinear(weight)
     print(torch.cuda.get_device_name())
     for tokens in (1, 128):
         x = torch.randn(1, tokens, SIZE, dtype=torch.bfloat16, device="cuda")
         rounds = [[microseconds(layer, x) for layer in layers.values()] for _ in range(ROUNDS)]
         medians = list(map(statistics.median, zip(*rounds, strict=True)))
         for name, taken in zip(layers, medians, strict=True):
-            print(f"{tokens:4} tokens  {name:12}{taken:7.1f}{taken / medians[0]:6.2f}x")
+            print(f"{tokens:4} tokens  {name:25}{taken:7.1f}{taken / medians[0]:6.2f}x")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ class Kernel:
 
     offers: Callable[[Any, Target], list[Offer] | Refusal]  # given the op's problem
     run: Callable[..., Any]  # takes the arguments of the op's definition, and then the architecture
-    # For linears: (weight, dtype, tokens, scheme, arch) to a launch for later calls, if it can.
-    bind: Callable[..., BoundLinear | None] | None = None
+    # For a weight-only linear: (weight, dtype, tokens, arch) to a launch for later calls.
+    bind: Callable[..., BoundLinear] | None = None
 
 
 @dataclass(frozen=True)

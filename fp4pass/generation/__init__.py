@@ -8,6 +8,7 @@ runner      what a runner is: it reads prompts and takes steps
 layered     the fast runner: each kind of layer compiled once, in CUDA graphs of our own
 whole       the runner for any other model: transformers' static cache, and one graph
 layer_cache the layered runner's cache and attention, as transformers' layers see them
+building    building the kernels of a model side by side
 cuda_graphs recording and replaying
 shadow      a copy of a model's modules that shares its weights
 checks      whether a runner computes what the model does

@@ -30,7 +30,7 @@ class _Watch(torch_private.DispatchMode):
         self, routing: list[tuple[int, Tensor]], positions: Sequence[int] | None, noise: float = 0.0
     ) -> None:
         """Without `positions` it fills `routing`. `noise` disturbs the embeddings by that share."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._routing, self._positions, self._noise = routing, positions, noise
         self._routers = iter(routing)
         self.branches: list[bool] = []
@@ -129,12 +129,15 @@ class Trial:
         return watch.branches
 
     def _uncached(self, tokens: Tensor, first: int, watch: _Watch) -> Tensor:
-        """On a new shadow, since a far position can change a model's buffers."""
+        """On a new shadow, since a far position can change a model's buffers.
+
+        From the start, the model numbers the positions itself: some do not begin at zero.
+        """
         model = shadow_of(self._model, self._attention)
         ids = tokens[None].to(model.device)
         positions = torch.arange(first, first + len(tokens), device=model.device)[None]
         with watch:
-            out = model(input_ids=ids, position_ids=positions, use_cache=False)
+            out = model(input_ids=ids, position_ids=positions if first else None, use_cache=False)
         logits: Tensor = out.logits[0].to(model.device)
         return logits
 

@@ -39,6 +39,7 @@ class Engine:
     """It holds its model weakly. `options` are those of the backend; None compiles nothing."""
 
     runner: Runner
+    _samplers: dict[tuple[int, Sampling, bool], Sampler]
 
     def __init__(
         self, model: Any, max_length: int, max_batch: int, options: Mapping[str, Any] | None
@@ -99,7 +100,7 @@ class Engine:
 
     def _build(self, model: Any) -> None:
         self._answer, name = None, type(model).__name__
-        self._samplers: dict[tuple[int, Sampling, bool], Sampler] = {}
+        self._samplers = {}
         length = max(self.max_length, TRIAL_TOKENS)
         options = self.options
         if options is not None and model.device.type == "cuda":
@@ -114,7 +115,8 @@ class Engine:
             log.warning(
                 "fp4pass: %s is decoded as a whole, one sequence at a time and with prompts in "
                 "eager mode: %s",
-                *(name, self.whole_because),
+                name,
+                self.whole_because,
             )
             try:
                 self.runner, self._limit = _whole(model, length, options)
@@ -128,20 +130,22 @@ class Engine:
         self, model: Any, length: int, options: Mapping[str, Any] | None
     ) -> tuple[Runner, Limit | None]:
         _check_separable(model)
-        trial = Trial(model, "eager")  # the definition: others leave out a soft cap, for one
-        limit = trial.limit(length)
-        if limit and not limit.stops:
-            raise Error(f"it encodes all positions differently from position {limit.position} on")
         parsed, recorder = Options.parse(options or {}), None
         if options is not None:
             if parsed.inductor.get("triton.cudagraphs") and model.device.type == "cuda":
                 recorder = Recorder(model.device)
             options = {**options, "triton.cudagraphs": False}
         preferences = parsed.preferences.over(_kept_preferences(model))
-        runner = LayeredRunner(
-            model, self.max_batch, length, trial.logits[0], preferences, options, recorder
-        )
+        runner = LayeredRunner(model, self.max_batch, length, preferences, options, recorder)
         with torch.cuda.device_of(runner.tokens):
+            if runner.device.type == "cuda":
+                runner.build_kernels()
+            trial = Trial(model, "eager")  # others may leave out a soft cap
+            limit = trial.limit(length)
+            if limit and not limit.stops:
+                raise Error(
+                    f"it encodes all positions differently from position {limit.position} on"
+                )
             trial.check(runner.rehearse(trial))
         return runner, limit
 
@@ -150,7 +154,7 @@ def _whole(
     model: Any, length: int, options: Mapping[str, Any] | None
 ) -> tuple[Runner, Limit | None]:
     trial = Trial(model)
-    runner = WholeRunner(model, length, trial.logits[0], options)
+    runner = WholeRunner(model, length, options)
     trial.check(runner.rehearse(trial))
     return runner, trial.limit(length)
 

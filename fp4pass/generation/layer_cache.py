@@ -52,11 +52,11 @@ class State(HeldState):
         self.held: Tensor | None = None
 
     @property
-    def rows(self) -> Tensor:
+    def rows(self) -> Tensor:  # type: ignore[override]
         return self.batch.rows
 
     @property
-    def counts(self) -> Tensor:
+    def counts(self) -> Tensor:  # type: ignore[override]
         return self.batch.counts
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -168,15 +168,17 @@ def _window(
     kv_length: int,
     local_size: int | None = None,
     **unused: Any,
-) -> Window:
-    """Tries the model's mask on all keys, for queries from first to last."""
+) -> Window | None:
+    """Tries the model's mask on all keys, for queries from first to last.
+
+    Any other kind of mask gives None, which is no fault until a layer uses it.
+    """
     size = local_size if local_size and local_size < kv_length else 0
     key = torch.arange(kv_length, device="cpu")
     query = key[[0, 1, size, kv_length // 2, -1], None]
     expected = (key <= query) & (query - key < (size or kv_length))
-    if not torch.equal(mask_function(key[0], key[0], query, key), expected):
-        raise Error("a mask is neither causal nor a sliding window")
-    return Window(size)
+    is_window = torch.equal(mask_function(key[0], key[0], query, key), expected)
+    return Window(size) if is_window else None
 
 
 def _attend(
@@ -184,7 +186,7 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Window,
+    attention_mask: object,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -193,11 +195,13 @@ def _attend(
     """From [B, heads, T, D] to [B, T, heads, D], as transformers' attention functions do."""
     slot: Slot = module.layer_idx
     batch = slot.batch
+    if not isinstance(attention_mask, Window):
+        raise Error("a mask is neither causal nor a sliding window")
     if slot.audit is not None:
         slot.audit.attend(query, key, value)
         tensors = [k for k, v in others.items() if isinstance(v, Tensor) and k not in _POSITIONS]
-        if tensors or not isinstance(attention_mask, Window):
-            raise Error(f"its attention takes {', '.join(tensors) or 'a mask of its own'}")
+        if tensors:
+            raise Error(f"its attention takes {', '.join(tensors)}")
     if slot.keys is None or slot.values is None:
         slots = attention_mask.size or batch.max_length
         shapes = ((x.shape[1], slots, x.shape[3]) for x in (key, value))

@@ -10,7 +10,7 @@ A pass takes B sequences of T tokens, and finds out on the device which those ar
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from fp4pass import torch_private
 from fp4pass.generation import layer_cache
+from fp4pass.generation.building import dry_run, kind_of
 from fp4pass.generation.caching import cache_keyword
-from fp4pass.generation.checks import Trial, never_waiting
+from fp4pass.generation.checks import TRIAL_TOKENS, Trial, never_waiting
 from fp4pass.generation.cuda_graphs import Recorder
 from fp4pass.generation.layer_cache import Audit, Batch, Slot, SlotCache
 from fp4pass.generation.runner import Action, Runner, compiled, upload
@@ -33,6 +34,7 @@ from fp4pass.lowering.targets import Target, arch_of
 from fp4pass.preferences import Preferences
 
 BUCKETS = (128, 512, 2048, 8192)
+_USUAL_CHUNK = 2048
 _PASS_COST = 128  # in tokens: what one more pass over the weights is worth
 _BYTES_FOR_A_TOKEN = 4 << 20  # of a card's memory, for each token of the largest bucket
 
@@ -43,13 +45,12 @@ class LayeredRunner(Runner):
         model: Any,
         max_batch: int,
         max_length: int,
-        like: Tensor,
         preferences: Preferences,
         options: Mapping[str, Any] | None,
         recorder: Recorder | None,
     ) -> None:
         """Without `options` nothing is compiled, and without a `recorder` nothing is padded."""
-        super().__init__(max_batch, max_length, like)
+        super().__init__(max_batch, max_length, model.device)
         self._options, self._recorder, self._preferences = options, recorder, preferences
         self._buckets = _buckets(max_length, self.device)
         self._batch = Batch(max_batch, max_length, preferences.encode())
@@ -102,6 +103,24 @@ class LayeredRunner(Runner):
     def repeatable(self, action: Action, generator: torch.Generator | None = None) -> Action:
         return self._recorder.record(action, generator) if self._recorder else action
 
+    def build_kernels(self) -> None:
+        """Those of the trial, of a step and of prompts, but for buckets that need much memory."""
+        buckets = [size for size in self._buckets if self._recorder and size <= _USUAL_CHUNK]
+        results: dict[Hashable, Any] = {}
+
+        def once_for_each_kind(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+            given = torch_private.leaves((args, kwargs))
+            kind = tuple(map(kind_of, (type(layer), *layer.parameters(), *layer.buffers(), *given)))
+            if kind not in results:
+                results[kind] = _layer_forward(layer, args, kwargs)
+            return results[kind]
+
+        self._select([], 0)
+        with dry_run():
+            for tokens in (*reversed(buckets), TRIAL_TOKENS, 1):
+                self._pass(1, tokens, once_for_each_kind)
+        self._layers.code = _layer_forward  # which lets go of the results
+
     def rehearse(self, trial: Trial) -> Iterator[Tensor]:
         """The logits after the trial's first two tokens, padded to four, and after each other one.
 
@@ -116,7 +135,7 @@ class LayeredRunner(Runner):
         if self._recorder:
             self._select([], 0)
             with never_waiting():
-                self._pass(1, 4)
+                self._pass(1, TRIAL_TOKENS)
                 self._pass(1, 1)
 
     def _pass(self, size: int, tokens: int, code: Callable[..., Any] | None = None) -> None:
@@ -127,7 +146,7 @@ class LayeredRunner(Runner):
         last: Tensor | int = 1
         if tokens > 1:
             last = (counts - 1).clamp(min=0)
-            positions = positions + torch.arange(tokens, device=self.device).minimum(last)
+            positions = positions + torch.arange(tokens, device=self.device).clamp(max=last)
         self._layers.code = code or _layer_forward
         out = self._model(
             input_ids=self.tokens[rows[:, None], positions],
@@ -136,7 +155,7 @@ class LayeredRunner(Runner):
             logits_to_keep=last,
             **self._cache,
         )
-        self.logits.index_copy_(0, rows, out.logits[:, -1])
+        self._store(rows, out.logits[:, -1])
         self.lengths.index_add_(0, rows, counts)
 
     def _compiled_layer(self) -> Callable[..., Any]:
@@ -157,7 +176,7 @@ class LayeredRunner(Runner):
         code = self._compiled_layer()
         if self._options is not None:
             # An odd count tells the axes of tokens from all others. Inductor tunes for it, too.
-            odd = min(self._buckets[-1], 2048 if self.device.type == "cuda" else 32) - 1
+            odd = min(self._buckets[-1], _USUAL_CHUNK if self.device.type == "cuda" else 32) - 1
 
             def marking(layer: nn.Module, args: Any, kwargs: Any) -> Any:
                 for tensor in torch_private.leaves((args, kwargs)):
@@ -167,10 +186,9 @@ class LayeredRunner(Runner):
 
             self._select([], 0)
             self._pass(1, odd, marking)
-        for bucket in (
-            reversed(self._buckets) if self._recorder else ()
-        ):  # the largest sizes the pool
-            self._add_pass(1, bucket, code)
+        if self._recorder:
+            for bucket in reversed(self._buckets):  # the largest sizes the pool
+                self._add_pass(1, bucket, code)
         self._prefill_code = code
 
     def _select(self, rows: Sequence[int], count: int) -> None:
@@ -263,7 +281,7 @@ class _Layers:
 
 def _buckets(max_length: int, device: torch.device) -> tuple[int, ...]:
     """A chunk's activations take up to a few hundred KiB a token, which small cards do not have."""
-    most = 2048
+    most = _USUAL_CHUNK
     if device.type == "cuda":
         most = torch.cuda.get_device_properties(device).total_memory // _BYTES_FOR_A_TOKEN
     return (BUCKETS[0], *(size for size in BUCKETS[1:] if size <= min(max_length, most)))

@@ -19,12 +19,12 @@ class Runner:
     is chosen and put in `tokens`, `step` reads it. One spare row at the end stands for padding.
     """
 
-    def __init__(self, max_batch: int, max_length: int, like: Tensor) -> None:
-        """`like` is a row of the model's logits."""
-        self.max_batch, self.max_length, self.device = max_batch, max_length, like.device
-        self.tokens = like.new_zeros((max_batch + 1, max_length + 1), dtype=torch.int64)
-        self.lengths = like.new_zeros(max_batch + 1, dtype=torch.int64)
-        self.logits = like.new_zeros((max_batch + 1, len(like)))
+    logits: Tensor  # from the first pass on
+
+    def __init__(self, max_batch: int, max_length: int, device: torch.device) -> None:
+        self.max_batch, self.max_length, self.device = max_batch, max_length, device
+        self.lengths = torch.zeros(max_batch + 1, dtype=torch.int64, device=device)
+        self.tokens = self.lengths.new_zeros((max_batch + 1, max_length + 1))
 
     def start(self, prompts: Sequence[Tensor]) -> None:
         """Reads a prompt into each of the first rows. They are on the CPU."""
@@ -47,6 +47,12 @@ class Runner:
         """Gives each of the first rows the token for its next step."""
         rows = len(tokens)
         self.tokens[:rows].scatter_(1, self.lengths[:rows, None], tokens[:, None])
+
+    def _store(self, rows: Tensor, logits: Tensor) -> None:
+        logits = logits.to(self.device)
+        if not hasattr(self, "logits"):
+            self.logits = logits.new_zeros((self.max_batch + 1, logits.shape[1]))
+        self.logits.index_copy_(0, rows, logits)
 
 
 def compiled(function: Any, options: Mapping[str, Any]) -> Callable[..., Any]:

@@ -46,7 +46,7 @@ class Sampling:
             )
 
     def _filters(self) -> list[Any]:
-        kinds = (
+        kinds: tuple[tuple[Any, float | None], ...] = (
             (transformers.TopKLogitsWarper, self.top_k),
             (transformers.TopPLogitsWarper, self.top_p),
             (transformers.MinPLogitsWarper, self.min_p),

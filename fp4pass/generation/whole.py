@@ -17,11 +17,9 @@ from fp4pass.generation.runner import Runner, compiled, upload
 
 
 class WholeRunner(Runner):
-    def __init__(
-        self, model: Any, max_length: int, like: Tensor, options: Mapping[str, Any] | None
-    ) -> None:
+    def __init__(self, model: Any, max_length: int, options: Mapping[str, Any] | None) -> None:
         """Without `options` nothing is compiled."""
-        super().__init__(1, max_length, like)
+        super().__init__(1, max_length, model.device)
         self._model = weakref.ref(model)  # the engine of a `custom_generate` must not keep it alive
         self._cache = StaticCache(config=model.config, max_cache_len=max_length)
         # A sliding layer counts in Python, making each step a new graph. The mask keeps the window.
@@ -56,7 +54,8 @@ class WholeRunner(Runner):
     def _advance(self, count: int, forward: Callable[..., Tensor]) -> None:
         positions = self.lengths[:1, None] + torch.arange(count, device=self.device)
         ids = self.tokens[:1].gather(1, positions)
-        self.logits[:1] = forward(self._model(), self._cache_argument, ids, positions)
+        logits = forward(self._model(), self._cache_argument, ids, positions)
+        self._store(self.lengths.new_zeros(1), logits)
         self.lengths += count
 
 

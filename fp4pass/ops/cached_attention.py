@@ -90,14 +90,14 @@ def _problem(
 
 
 def _samples(device: torch.device, dtype: torch.dtype) -> Iterator[Sample]:
-    """A decode step and two chunks, of which the longer also reaches torch's own kernel."""
+    """A decode step and two chunks, of which the longer reaches cuDNN where there is one."""
     random = functools.partial(torch.randn, dtype=dtype, device=device)
     integers = functools.partial(torch.tensor, device=device)
-    calls = []
-    for tokens in (1, 70, 1024):
+    calls: list[tuple[Any, ...]] = []
+    for tokens in (1, 70, 4096 if device.type == "cuda" else 300):
         new = random(2, tokens, 4, 64), random(2, tokens, 2, 64), random(2, tokens, 2, 64)
         batch = integers([2, 0]), integers([300, 5]), integers([tokens, -(-tokens // 2)])
-        calls.append((*new, *random(2, 3, 2, 1400, 64), *batch, random(4), 0.2, 0.0, 0))
+        calls.append((*new, *random(2, 3, 2, 300 + tokens, 64), *batch, random(4), 0.2, 0.0, 0))
         calls.append((*new, *random(2, 3, 2, 50, 64), *batch, None, 0.2, 3.0, 50))
     yield Sample(_problem(*calls[0]), calls)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from fp4pass import samples
 from fp4pass.kernels import codec, reference
 from fp4pass.kernels.chip import multiprocessors
-from fp4pass.kernels.launchers.arguments import BoundLinear
+from fp4pass.kernels.launchers.arguments import BoundLinear, is_prepared
 from fp4pass.kernels.operands import Projection
 from fp4pass.lowering import layouts
 from fp4pass.lowering import plan as plans
@@ -60,10 +60,11 @@ class LinearCall(NamedTuple):
         tokens = self.x.shape[:-1].numel()
         stage = plans.select(plan, tokens)
         bind = stage.backend.kernels["linear"].bind
-        if bind is None or stage.batch or self.weight.packing:
+        # Otherwise each call has more to do: rounding the input, or copying a tensor of the weight.
+        is_plain = stage.scheme == "16bit" and not stage.batch and not self.weight.packing
+        if bind is None or not is_plain or not is_prepared(self.weight, self.x.dtype):
             return None
-        if (bound := bind(self.weight, self.x.dtype, tokens, stage.scheme, arch)) is None:
-            return None
+        bound = bind(self.weight, self.x.dtype, tokens, arch)
         first, second = bound.tokens, stage.tokens
         return bound._replace(
             tokens=range(max(first.start, second.start), min(first.stop, second.stop))

@@ -25,6 +25,12 @@ def next_power_of_2(value: int) -> int:
     return 1 << (value - 1).bit_length()
 
 
+def same_tiles(tokens: int, height: int, least: int) -> range:
+    """The counts that fill as many tiles as `tokens`, where heights double from `least` to fit."""
+    below = (tokens - 1) // height * height or (height // 2 if height > least else 0)
+    return range(below + 1, -(-tokens // height) * height + 1)
+
+
 def aligned(tensor: Tensor, unit: int) -> bool:
     """Whether each row is dense and starts on a multiple of `unit` bytes."""
     *outer, inner = tensor.stride()

@@ -14,6 +14,7 @@ from fp4pass.kernels.launchers.arguments import (
     aligned,
     next_power_of_2,
     prepare,
+    same_tiles,
     weight_fields,
     with_aligned_rows,
 )
@@ -203,24 +204,16 @@ def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip)
     k = weight.k
     tile = dense_tile(tokens, weight.n, k, multiprocessors(weight.data.device))
     multiply = _bind([weight], dtype, "none", None, tile, -(-tokens // tile.tokens), chip)
+    # `dense_tile` changes only after 16 tokens, after 32, and after each multiple of 64.
+    served = same_tiles(tokens, min(tile.tokens, 64), least=16)
     if not tile.arranged:
-        return BoundLinear(_same_tiles(tokens), multiply)
+        return BoundLinear(served, multiply)
     arrange = arrange_kernel(Shape(weight.format, 0, k, dtype), chip)
 
     def launch(x: Tensor, tokens: int, stride: int) -> Tensor:
         return multiply(_arrange(arrange, x, tokens, stride), tokens, k)
 
-    return BoundLinear(_same_tiles(tokens), launch)
-
-
-def _same_tiles(tokens: int) -> range:
-    """The token counts for which `dense_tile` chooses as it does for `tokens`.
-
-    It changes only after 16 tokens, after 32, and after each multiple of 64.
-    """
-    unit = min(max(16, next_power_of_2(tokens) // 2), 64)
-    below = (tokens - 1) // unit * unit
-    return range(below + 1, below + unit + 1)
+    return BoundLinear(served, launch)
 
 
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:

@@ -13,6 +13,7 @@ from fp4pass.kernels.launchers.arguments import (
     aligned,
     next_power_of_2,
     prepare,
+    same_tiles,
     weight_fields,
     with_aligned_rows,
 )
@@ -56,8 +57,7 @@ def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip)
         kernel.launch(device, blocks * token_tiles, fields)
         return out
 
-    below = height // 2 if token_tiles == 1 and height > 4 else (token_tiles - 1) * height
-    return BoundLinear(range(below + 1, token_tiles * height + 1), launch)
+    return BoundLinear(same_tiles(tokens, height, least=4), launch)
 
 
 def fused(x: Tensor, layer: Fused, chip: Chip) -> list[Tensor]:

@@ -20,7 +20,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fp4pass.kernels.chip import Chip, multiprocessors
-from fp4pass.kernels.library_attention import causal_attention
+from fp4pass.kernels.cudnn_attention import causal_attention
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _LOWEST = tl.constexpr(-1e38)  # a first largest score; -inf less itself would be NaN
@@ -101,7 +101,7 @@ def _sweep(
         scores = _base_2_scores(tl.dot(queries, k.T), scale, HEAD.softcap)
         if MASKED:
             behind = places[:, None] - at[None, :]
-            seen = valid[None, :] & (behind >= 0)
+            seen = (at < end)[None, :] & (behind >= 0)
             if HEAD.window:
                 seen = seen & (behind < HEAD.window)
             scores = tl.where(seen, scores, -float("inf"))
@@ -387,17 +387,26 @@ class Head(NamedTuple):
     softcap: float
 
 
-def prefill_tile(width: int, tokens: int, chip: Chip) -> Tile:
-    """As large as registers and shared memory allow, unless that leaves multiprocessors idle."""
-    if not chip.has("wgmma") or tokens <= 128:
+def _prefill_tile(width: int, chip: Chip) -> Tile:
+    """One for every length, so that a kernel is built once. Others have less shared memory."""
+    if not chip.has("wgmma"):
         return Tile(64, 64 if width <= 128 else 32, 4, 2)
-    if width <= 64:
-        return Tile(128, 64, 4, 3)
-    return Tile(128, 128, 8, 3) if width <= 128 else Tile(128, 64, 8, 2)
+    return Tile(64, 64, 4, 3) if width <= 128 else Tile(128, 64, 8, 2)
 
 
-def decode_tile(width: int) -> Tile:
+def _decode_tile(width: int) -> Tile:
     return Tile(1, 64 if width <= 128 else 32, 4, 3)
+
+
+class _Call(NamedTuple):
+    """The arguments that the kernels share, under the kernels' names."""
+
+    new: tuple[Tensor, Tensor, Tensor]
+    strides: tuple[tuple[int, ...], ...]
+    cache: tuple[Tensor, Tensor]
+    batch: tuple[Tensor, Tensor, Tensor]
+    slots: int
+    HEAD: Head
 
 
 def attend(
@@ -416,68 +425,84 @@ def attend(
     chip: Chip,
 ) -> Tensor:
     """The operands are those of fp4pass/ops/cached_attention.py."""
-    new = tuple(t if t.stride(3) == 1 else t.contiguous() for t in (query, key, value))
-    (sequences, tokens, heads, width), (_, key_heads, slots, value_width) = (
-        query.shape,
-        values.shape,
+    query, key, value = (t if t.stride(3) == 1 else t.contiguous() for t in (query, key, value))
+    sequences, tokens, heads, width = query.shape
+    _, key_heads, slots, value_width = values.shape
+    call = _Call(
+        new=(query, key, value),
+        strides=tuple(t.stride()[:3] for t in (query, key, value)),
+        cache=(keys, values),
+        batch=(rows.contiguous(), starts.contiguous(), counts.contiguous()),
+        slots=slots,
+        HEAD=Head(key_heads, heads // key_heads, width, value_width, window, softcap),
     )
-    head = Head(key_heads, heads // key_heads, width, value_width, window, softcap)
-    batch = rows.contiguous(), starts.contiguous(), counts.contiguous()
-    shared = new, tuple(t.stride()[:3] for t in new), (keys, values), batch
-    sinks = None if sinks is None else sinks.contiguous()
-    out, widest = query.new_empty((sequences, tokens, heads, value_width)), max(width, value_width)
+    out = query.new_empty((sequences, tokens, heads, value_width))
+    launch = _launch_decode if tokens == 1 else _launch_prefill
     with torch.cuda.device_of(query):
-        if tokens == 1:
-            tile, pdl = decode_tile(widest), chip.has("pdl")
-            wanted = 2 * multiprocessors(query.device) // (sequences * key_heads)
-            splits = max(1, min(wanted, _MOST_SPLITS))
-            shape = sequences * heads * splits, _padded(value_width) + 4
-            parts = query.new_empty(shape, dtype=torch.float32)
-            _decode[(splits, key_heads, sequences)](
-                *(
-                    new[0],
-                    shared[1][0],
-                    (keys, values),
-                    batch,
-                    parts,
-                    slots,
-                    scale,
-                    head,
-                    tile.keys,
-                    pdl,
-                ),
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-                launch_pdl=pdl,
-            )
-            _finish[(heads, sequences)](
-                *(
-                    *shared,
-                    sinks,
-                    parts,
-                    out,
-                    slots,
-                    splits,
-                    scale,
-                    head,
-                    tile.keys,
-                    _MOST_SPLITS,
-                    pdl,
-                ),
-                launch_pdl=pdl,
-            )
-            return out
-        own, log_totals = None, None
-        if not window and not softcap:
-            own, log_totals = causal_attention(*new, scale, chip) or (None, None)
-        tile = prefill_tile(widest, tokens, chip)
-        _prefill[(heads, triton.cdiv(tokens, tile.queries), sequences)](
-            *(*shared, sinks, own, None if own is None else own.stride()[:3], log_totals, out),
-            *(slots, tokens, scale, head, tile.queries, tile.keys),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
-        _append[(triton.cdiv(tokens, _APPENDED), key_heads, sequences)](
-            *shared, slots, head, _APPENDED
-        )
+        launch(call, None if sinks is None else sinks.contiguous(), scale, out, chip)
     return out
+
+
+def _launch_decode(
+    call: _Call, sinks: Tensor | None, scale: float, out: Tensor, chip: Chip
+) -> None:
+    (sequences, _, heads, _), head = out.shape, call.HEAD
+    tile, pdl = _decode_tile(max(head.width, head.value_width)), chip.has("pdl")
+    wanted = 2 * multiprocessors(out.device) // (sequences * head.key_heads)
+    splits = max(1, min(wanted, _MOST_SPLITS))
+    shape = sequences * heads * splits, _padded(head.value_width) + 4
+    parts = out.new_empty(shape, dtype=torch.float32)
+    _decode[(splits, head.key_heads, sequences)](
+        query=call.new[0],
+        query_strides=call.strides[0],
+        cache=call.cache,
+        batch=call.batch,
+        parts=parts,
+        slots=call.slots,
+        scale=scale,
+        HEAD=head,
+        BLOCK=tile.keys,
+        PDL=pdl,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        launch_pdl=pdl,
+    )
+    _finish[(heads, sequences)](
+        **call._asdict(),
+        sinks=sinks,
+        parts=parts,
+        out=out,
+        splits=splits,
+        scale=scale,
+        BLOCK=tile.keys,
+        MOST_SPLITS=_MOST_SPLITS,
+        PDL=pdl,
+        launch_pdl=pdl,
+    )
+
+
+def _launch_prefill(
+    call: _Call, sinks: Tensor | None, scale: float, out: Tensor, chip: Chip
+) -> None:
+    (sequences, tokens, heads, _), head = out.shape, call.HEAD
+    own, log_totals = None, None
+    if not head.window and not head.softcap:
+        own, log_totals = causal_attention(*call.new, scale, chip) or (None, None)
+    tile = _prefill_tile(max(head.width, head.value_width), chip)
+    _prefill[(heads, triton.cdiv(tokens, tile.queries), sequences)](
+        **call._asdict(),
+        sinks=sinks,
+        own=own,
+        own_strides=None if own is None else own.stride()[:3],
+        own_log_totals=log_totals,
+        out=out,
+        tokens=tokens,
+        scale=scale,
+        QUERIES=tile.queries,
+        BLOCK=tile.keys,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    _append[(triton.cdiv(tokens, _APPENDED), head.key_heads, sequences)](
+        **call._asdict(), TOKENS=_APPENDED
+    )

@@ -10,7 +10,13 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.launchers.arguments import scaling, with_aligned_rows
+from fp4pass.kernels.launchers.arguments import (
+    BoundLinear,
+    next_power_of_2,
+    same_tiles,
+    scaling,
+    with_aligned_rows,
+)
 from fp4pass.kernels.operands import Experts, Format, Groups, Projection
 from fp4pass.kernels.triton import grouped
 from fp4pass.kernels.triton.grouped import locate
@@ -85,6 +91,16 @@ def choose_tile(tokens: int, format: Format, dtype: torch.dtype, matrices: int, 
     return Tile(tokens, rows, step, warps, min(4, chip.shared_memory // stage_bytes - 1))
 
 
+def _height(tokens: int, chip: Chip) -> int:
+    return min(max(16, next_power_of_2(tokens)), _most_tokens(chip))
+
+
+def _constants(weight: Projection, activation: str, tile: Tile) -> tuple[int | str, ...]:
+    """The kernel's arguments from N on."""
+    format = weight.format.bits, scaling(weight.format), weight.tiled
+    return weight.n, weight.k, *format, activation, tile.tokens, tile.rows, tile.step
+
+
 def _launch(
     x: Tensor,
     matrices: Sequence[Projection],
@@ -94,26 +110,40 @@ def _launch(
 ) -> Tensor:
     x, first = with_aligned_rows(x, x.itemsize), matrices[0]
     up, gate = weight_arguments(matrices, x.dtype)
-    height = min(max(16, triton.next_power_of_2(len(x))), _most_tokens(chip))
-    tile = choose_tile(
-        groups.height if groups else height, first.format, x.dtype, len(matrices), chip
-    )
+    height = groups.height if groups else _height(len(x), chip)
+    tile = choose_tile(height, first.format, x.dtype, len(matrices), chip)
     out = x.new_empty((x.shape[0], first.n))
     _matmul[(triton.cdiv(len(x), tile.tokens) * triton.cdiv(first.n, tile.rows),)](
         *(x, out, up, gate, groups and groups.tiles, len(x), x.stride(0)),
-        N=first.n,
-        K=first.k,
-        BITS=first.format.bits,
-        SCALING=scaling(first.format),
-        TILED=first.tiled,
-        ACTIVATION=activation,
-        TOKENS=tile.tokens,
-        ROWS=tile.rows,
-        STEP=tile.step,
+        *_constants(first, activation, tile),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     return out
+
+
+def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip) -> BoundLinear:
+    """For a prepared weight and a dense x. It skips Triton's look-up of the kernel on each call."""
+    n, index, height = weight.n, weight.data.device.index, _height(tokens, chip)
+    tile = choose_tile(height, weight.format, dtype, 1, chip)
+    (up, _), constants = weight_arguments([weight], dtype), _constants(weight, "none", tile)
+    with torch.cuda.device(index):
+        kernel = _matmul.warmup(
+            *(dtype, dtype, up, None, None, tokens, weight.k, *constants),
+            grid=(1,),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        run = kernel[(triton.cdiv(tokens, height) * triton.cdiv(n, tile.rows), 1, 1)]
+    addresses = tuple(part and (part[0].data_ptr(), *part[1:]) for part in up)
+
+    def launch(x: Tensor, tokens: int, stride: int) -> Tensor:
+        out = x.new_empty((*x.shape[:-1], n))
+        with torch.cuda.device(index):
+            run(x.data_ptr(), out.data_ptr(), addresses, None, None, tokens, stride, *constants)
+        return out
+
+    return BoundLinear(same_tiles(tokens, height, least=16), launch)
 
 
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:

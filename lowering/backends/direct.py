@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.launchers import hopper, stream
-from fp4pass.kernels.launchers.arguments import BoundLinear, is_prepared
+from fp4pass.kernels.launchers.arguments import BoundLinear
 from fp4pass.kernels.operands import (
     FP8_BLOCK,
     FP8_CHANNEL,
@@ -112,12 +112,7 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     return kernels.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
 
 
-def bind_linear(
-    weight: Projection, dtype: torch.dtype, tokens: int, scheme: str, arch: Arch
-) -> BoundLinear | None:
-    """A reusable launch; None if each call must round the input or copy a tensor of the weight."""
-    if scheme != "16bit" or not is_prepared(weight, dtype):
-        return None
+def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, arch: Arch) -> BoundLinear:
     # Both kinds end a range at 16 tokens, so none reaches past the change from one to the other.
     return _kernels(Problem.of_linear(weight, dtype), tokens, arch).bind_linear(
         weight, dtype, tokens, arch

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fp4pass.kernels.codec import FP8_SCHEMES
+from fp4pass.kernels.launchers.arguments import BoundLinear
 from fp4pass.kernels.operands import (
     FP8_BLOCK,
     FP8_CHANNEL,
@@ -74,6 +75,12 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     return weight_only.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
 
 
+def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, arch: Arch) -> BoundLinear:
+    from fp4pass.kernels.triton import weight_only
+
+    return weight_only.bind_linear(weight, dtype, tokens, arch)
+
+
 def _fp8_input_offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     return only_fp8_inputs(offers(problem, target))
 
@@ -128,7 +135,7 @@ BACKEND = Backend(
     "triton",
     formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
     kernels={
-        "linear": Kernel(offers, linear),
+        "linear": Kernel(offers, linear, bind_linear),
         "experts": Kernel(offers, experts),
         "fp8_linear": Kernel(_fp8_input_offers, fp8_linear),
         **triton_linear_attention.KERNELS,

@@ -11,7 +11,7 @@ import transformers
 
 import fp4pass
 from fp4pass import Decoder
-from fp4pass.generation import layered
+from fp4pass.generation import building, layered
 from tests.support.checkpoints import tiny_model
 from tests.support.generation import answers, generated, uncached
 from tests.support.helpers import DEVICES
@@ -110,6 +110,23 @@ def test_a_ragged_batch_in_padded_chunks(family, max_batch, padded):
     found = answers(decoder, RAGGED, 9, stop_tokens=stops)
     assert found == [each[:end] for each, end in zip(whole, ends, strict=True)]
     assert answers(decoder, RAGGED[::-1], 9) == whole[::-1]
+
+
+@each_kind
+def test_a_dry_run_makes_each_kind_of_call_once_and_changes_no_sequence(family, monkeypatch):
+    model, calls = quantized(family), []
+    decoder, real = Decoder(model, 16, compile=False), building._call
+    tokens = decoder.generate(PROMPT, 6)
+    first = next(tokens)
+    monkeypatch.setattr(building, "_call", lambda *args: calls.append(args) or real(*args))
+    with torch.no_grad():
+        decoder._engine.runner.build_kernels()
+    kinds = [(op, *map(building.kind_of, args)) for op, args, _ in calls]
+    assert len(set(kinds)) == len(kinds) > 4
+    assert {"linear", "cached_attention"} <= {
+        op.name().removeprefix("fp4pass::") for op, *_ in calls
+    }
+    assert [first, *tokens] == uncached(model, PROMPT, 6)
 
 
 def test_no_prompts_have_no_answers():

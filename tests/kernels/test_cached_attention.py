@@ -123,18 +123,13 @@ def test_it_goes_on_from_another_kernels_result(kind, dtype, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("features", ["its own", "Ampere's"])
 @pytest.mark.parametrize("width", [64, 128, 256])
-def test_long_chunks_start_on_torchs_kernels(width, features, dtype, monkeypatch):
+def test_long_chunks_start_on_cudnn(width, dtype, monkeypatch):
     real, used = kernels.causal_attention, []
-
-    def noting(*args):
-        used.append(real(*args[:-1], args[-1] if features == "its own" else ARCHS["sm80"]))
-        return used[-1]
-
-    monkeypatch.setattr(kernels, "causal_attention", noting)
-    check(operands(1024, [0, 333], [1024, 900], width=width, value_width=width, sinks=True), dtype)
-    assert used[0] is not None
+    monkeypatch.setattr(kernels, "causal_attention", lambda *a: used.append(real(*a)) or used[-1])
+    check(operands(4096, [333], [3900], width=width, value_width=width, sinks=True), dtype)
+    chip = arch_of(torch.device("cuda"))
+    assert (used[0] is not None) == (chip.has("wgmma") or chip.has("tcgen05"))
 
 
 @on_a_gpu

@@ -10,6 +10,7 @@ import fp4pass
 from fp4pass.kernels import reference
 from fp4pass.kernels.launchers import hopper, stream
 from fp4pass.kernels.runtime import driver
+from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.targets import ARCHS
 from fp4pass.ops import linear, op
 from tests.support import emulator
@@ -106,6 +107,18 @@ def test_what_needs_a_copy_is_copied_on_every_call(device):
     ):
         check(layer, x=x)
     assert layer(pool[:0, :64]).shape == (0, 40)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("backend", ["direct", "triton"])
+def test_bound_launches_give_what_unbound_ones_do(backend, format):
+    weight = random_weight(format, 200, 256, device="cuda")
+    layer = fp4pass.QuantLinear(weight, torch.randn(200, dtype=BF16, device="cuda"))
+    fp4pass.prepack(layer, allowed_backends=[backend], activations="16bit")
+    for tokens in (1, 16, 128, 65, 129, 250):
+        x = torch.randn(tokens, 264, dtype=BF16, device="cuda")[:, :256]  # a view is never bound
+        assert torch.equal(layer(x.clone(memory_format=torch.contiguous_format)), layer(x))
 
 
 def test_a_binding_keeps_no_tensor_alive():
