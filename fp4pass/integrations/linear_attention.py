@@ -333,6 +333,8 @@ class _StandIn:
         state: Tensor | HeldState | None,
         activation: str | None,
     ) -> Any:
+        if state is None:
+            state = x.new_zeros((x.shape[0], *weight.shape))
         *held, preferences = self._operands(state, tuple(weight.shape), x.dtype, x.device)
         tokens = x.transpose(1, 2)
         out = _CAUSAL_CONV(tokens, weight, bias, *held, _ACTIVATIONS[activation], preferences)
@@ -340,11 +342,11 @@ class _StandIn:
 
     def _operands(
         self,
-        state: Tensor | HeldState | None,
+        state: Tensor | HeldState,
         shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None, str]:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, str]:
         """An op's state, rows, counts and preferences."""
         if not isinstance(state, HeldState):
             return state, None, None, self.preferences

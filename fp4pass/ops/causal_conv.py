@@ -20,7 +20,7 @@ def definition(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    state: Tensor | None,
+    state: Tensor,
     rows: Tensor | None,
     counts: Tensor | None,
     activation: str,
@@ -28,23 +28,18 @@ def definition(
     """out[t] = activation(bias + sum of weight[:, w] * x[t - (W - 1) + w] over w), in float32.
 
     `x` is [B, T, C] and `weight` is [C, W]. `state`, [R, C, W], holds each sequence's last W inputs
-    and is updated in place; without it, the earlier inputs are zeros. For `rows` and `counts`, see
-    sequences.py.
+    and is updated in place. For `rows` and `counts`, see sequences.py.
     """
-    (batch, length, channels), taps = x.shape, weight.shape[1]
+    (batch, length, _), taps = x.shape, weight.shape[1]
     wide = torch.promote_types(x.dtype, torch.float32)
-    if state is None:
-        earlier = x.new_zeros(batch, taps, channels)
-    else:
-        earlier = sequences.read(state, batch, rows, counts).mT
+    earlier = sequences.read(state, batch, rows, counts).mT
     inputs = torch.cat((earlier.to(wide), x.to(wide)), 1)
     out = inputs[:, taps:] * weight[:, -1]
     for tap in range(1, taps):
         out = out + inputs[:, tap : tap + length] * weight[:, tap - 1]
     out = out if bias is None else out + bias
     out = F.silu(out) if activation == "silu" else out
-    if state is not None:
-        sequences.write(state, _last(inputs, taps, counts).mT, rows, counts)
+    sequences.write(state, _last(inputs, taps, counts).mT, rows, counts)
     return x.new_empty(x.shape).copy_(sequences.without_padding(out, counts))
 
 
@@ -61,7 +56,7 @@ def problem(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    state: Tensor | None,
+    state: Tensor,
     rows: Tensor | None,
     counts: Tensor | None,
     activation: str,
@@ -76,8 +71,7 @@ def problem(
     sequences.check_shape(_NAME, "weight", weight, (channels, taps))
     if bias is not None:
         sequences.check_shape(_NAME, "bias", bias, (channels,))
-    if state is not None:
-        sequences.check_shape(_NAME, "state", state, (*state.shape[:1], channels, taps))
+    sequences.check_shape(_NAME, "state", state, (*state.shape[:1], channels, taps))
     sequences.check(_NAME, x.shape[0], state, rows, counts)
     return Sizes.of(_NAME, x.dtype, taps=taps)
 
@@ -97,7 +91,7 @@ def _samples(device: torch.device, dtype: torch.dtype) -> Iterator[Sample]:
 OP = BoundOp(
     name=_NAME,
     operands=(
-        "Tensor x, Tensor weight, Tensor? bias, Tensor(a!)? state, Tensor? rows, Tensor? counts, "
+        "Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, Tensor? rows, Tensor? counts, "
         "str activation"
     ),
     definition=definition,

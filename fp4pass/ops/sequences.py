@@ -14,15 +14,13 @@ from torch import Tensor
 from fp4pass.kernels.errors import Error
 
 
-def check(
-    op: str, batch: int, state: Tensor | None, rows: Tensor | None, counts: Tensor | None
-) -> None:
+def check(op: str, batch: int, state: Tensor, rows: Tensor | None, counts: Tensor | None) -> None:
     for name, tensor in (("rows", rows), ("counts", counts)):
         if tensor is not None:
             check_shape(op, name, tensor, (batch,))
             if tensor.dtype != torch.int64:
                 raise Error(f"{op}: {name} must be int64, not {tensor.dtype}")
-    if state is not None and rows is None and counts is None and state.shape[0] < batch:
+    if rows is None and counts is None and state.shape[0] < batch:
         raise Error(f"{op}: there are {batch} sequences, but only {state.shape[0]} states")
 
 

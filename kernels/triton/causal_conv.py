@@ -124,7 +124,7 @@ def _convolve(
     weight += channel * TAPS
 
     total = _sum_taps(x, stride, weight, token, is_real, in_channels, TAPS)
-    if state is not None and (first == 0) & (count > 0):
+    if (first == 0) & (count > 0):
         held = state + row * state_strides[0] + channel * state_strides[1]
         total = _add_earlier(total, held, state_strides[2], weight, token, in_channels, TAPS)
         _keep_last(held, state_strides[2], x, stride, count, in_channels, TAPS, SLOTS)
@@ -141,7 +141,7 @@ def causal_conv(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    state: Tensor | None,
+    state: Tensor,
     rows: Tensor | None,
     counts: Tensor | None,
     activation: str,
@@ -163,7 +163,7 @@ def causal_conv(
             dense(counts),
             out,
             stride=x.stride(0),
-            state_strides=None if state is None else state.stride(),
+            state_strides=state.stride(),
             length=length,
             WIDTH=width,
             TAPS=taps,

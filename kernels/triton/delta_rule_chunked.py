@@ -52,7 +52,6 @@ class Tile(NamedTuple):
 PREPARE_WARPS = 4
 WGMMA_SCAN = Tile(columns=64, warps=4, stages=3)
 SCAN = Tile(columns=32, warps=4, stages=2)
-WIDE_SCAN = Tile(columns=16, warps=4, stages=1)  # for keys of more than 128 values
 
 
 @triton.jit
@@ -206,7 +205,7 @@ def run(
     _prepare[(chunks * heads, batch)](
         operands, counts, matrices, factors, length, keys, num_warps=PREPARE_WARPS
     )
-    tile = WIDE_SCAN if keys > 128 else WGMMA_SCAN if has_wgmma else SCAN
+    tile = WGMMA_SCAN if has_wgmma else SCAN
     columns = min(tile.columns, padded(width))
     _scan[(triton.cdiv(width, columns), heads, batch)](
         operands,

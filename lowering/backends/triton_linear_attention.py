@@ -8,7 +8,7 @@ from fp4pass.lowering.backend import Kernel
 from fp4pass.lowering.problem import Offer, Refusal, Sizes, evidence, refuse_dtype
 from fp4pass.lowering.targets import Target
 
-_EXECUTED: tuple[str, ...] = ()
+_EXECUTED = ("sm90",)
 
 
 def _offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
@@ -34,8 +34,9 @@ def _causal_conv(*operands: Any) -> Tensor:
 
 
 def _delta_rule_offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
-    if problem["key_width"] > 256:
-        return f"takes keys of up to 256 values, not {problem['key_width']}"
+    # With 256 the scan spills registers, and Triton 3.6's build for Hopper reads out of bounds.
+    if problem["key_width"] > 128:
+        return f"takes keys of up to 128 values, not {problem['key_width']}"
     return _offers(problem, target)
 
 

@@ -229,6 +229,13 @@ def test_inductor_updates_a_cache_in_place():
     assert relative_error(torch.cat(parts, 1), net_of(model)(x)) < SAME
 
 
+def test_inductor_takes_a_call_without_a_cache():
+    model = tiny_model("qwen3_5_text")
+    x = torch.randn(1, 4, model.config.hidden_size)
+    net = torch.compile(net_of(bound_copy(model)), backend="fp4pass", fullgraph=True)
+    assert relative_error(net(x), net_of(model)(x)) < SAME
+
+
 def test_an_exported_program_is_rewritten():
     model = tiny_model("qwen3_5_text")
     x = torch.randn(1, 5, model.config.hidden_size)

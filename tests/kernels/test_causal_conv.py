@@ -47,7 +47,7 @@ def test_with_nothing_optional(way, length):
     """The input is stored by channel, as after transformers' cache has extended it."""
     x, weight = halves(2, 24, length).to(way.dtype).mT, halves(24, 4).to(way.dtype)
     expected = torch.stack([exact(one, weight, 0, 0 * weight, "none")[0] for one in x])
-    actual = way.run(OP, x, weight, None, None, None, None, "none")
+    actual = way.run(OP, x, weight, None, x.new_zeros(2, 24, 4), None, None, "none")
     assert relative_error(actual, expected) < way.eps / 2
 
 
@@ -62,7 +62,8 @@ def test_with_nothing_optional(way, length):
     ],
 )
 def test_bad_operands(index, operand, message):
-    operands = [torch.ones(2, 3, 6), torch.ones(6, 4), None, None, None, None, "silu", ""]
+    x, weight, state = torch.ones(2, 3, 6), torch.ones(6, 4), torch.ones(2, 6, 4)
+    operands = [x, weight, None, state, None, None, "silu", ""]
     operands[index] = operand
     with pytest.raises(fp4pass.Error, match=message):
         OP.canonical(*operands)

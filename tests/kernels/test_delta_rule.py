@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import fp4pass
 from fp4pass.ops.delta_rule import OP
 from tests.support.helpers import relative_error
-from tests.support.sequences import each_way, poison_padding, ragged
+from tests.support.sequences import Way, each_way, poison_padding, ragged
 from tests.support.under_test import INTERPRETING, halves
 
 ROUNDINGS = 6**0.5 / 2
@@ -72,9 +72,20 @@ def test_a_ragged_batch(way, length):
 
 @each_way
 @pytest.mark.parametrize("length", [1, 70])
-@pytest.mark.parametrize(("key_width", "width"), [(128, 128), (256, 40), (5, 3), (96, 192)])
+@pytest.mark.parametrize(("key_width", "width"), [(128, 128), (128, 40), (5, 3), (96, 192)])
 def test_head_sizes(way, length, key_width, width):
     assert error_of(way, random_inputs(way, 1, length, 1, 1, key_width, width)) < ROUNDINGS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("key_width", [16, 32, 64, 128])
+@pytest.mark.parametrize("width", [16, 32, 64])
+@pytest.mark.parametrize("less", [0, 3], ids=["aligned", "unaligned"])
+def test_every_tile_of_the_scan(dtype, key_width, width, less):
+    """Each is a build of its own, and unaligned rows take the most registers."""
+    way = Way("triton", "cuda", dtype)
+    assert error_of(way, random_inputs(way, 1, 200, 1, 2, key_width, width - less)) < ROUNDINGS
 
 
 @each_way

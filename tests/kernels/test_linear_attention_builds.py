@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fp4pass.lowering.backends import BACKENDS
-from fp4pass.lowering.targets import ARCHS, GPUS
+from fp4pass.lowering.problem import Sizes
+from fp4pass.lowering.targets import ARCHS, GPUS, Target
 from fp4pass.lowering.toolchain import installed_toolchain
 from tests.support.offline import compiling_for
 
@@ -23,7 +24,7 @@ def run_layer(arch, batch, length, dtype=BF16, width=128):
     KERNELS["delta_rule"].run(*heads, gate, gate, state, rows, rows, True, arch)
 
 
-CASES = [(arch.name, BF16, 128) for arch in GPUS if arch.has("bf16")] + [("sm86", FP16, 256)]
+CASES = [(arch.name, BF16, 128) for arch in GPUS if arch.has("bf16")] + [("sm86", FP16, 128)]
 
 
 @pytest.mark.parametrize(("name", "dtype", "width"), CASES)
@@ -47,3 +48,9 @@ def test_no_length_or_batch_compiles_anew():
             for length in (1, 2, 17, 64, 256):
                 run_layer(arch, batch, length)
     assert len({kernel.hash for kernel in kernels}) == 5  # three for a prompt, and two for decode
+
+
+def test_wider_keys_are_refused():
+    problem = Sizes.of("delta_rule", BF16, key_width=129)
+    refusal = BACKENDS["triton"].offers(problem, Target.of(ARCHS["sm90"]))
+    assert refusal == "takes keys of up to 128 values, not 129"

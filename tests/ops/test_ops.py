@@ -40,6 +40,13 @@ def test_every_kernel_matches_the_definition(op, device):
         assert check.error() < check.bound, (check.backend, check.format, check.offer)
 
 
+@each_op
+def test_what_an_op_writes_is_never_optional(op):
+    """Inductor fails on a call that is given None for all that it may write."""
+    written = [argument for argument in op.emitted._schema.arguments if argument.is_write]
+    assert all(isinstance(argument.type, torch.TensorType) for argument in written)
+
+
 def test_every_kernel_is_for_an_op():
     assert {name for backend in BACKENDS.values() for name in backend.kernels} == set(OPS)
 
