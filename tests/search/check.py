@@ -1,5 +1,6 @@
 """One program against eager mode, under each tracer."""
 
+import contextlib
 import functools
 import traceback
 from dataclasses import dataclass, field
@@ -122,7 +123,17 @@ class Reference:
 
 def _under(mode, function):
     def run(*args):
-        with mode:
+        with mode, _unset_memory_as_nan():
             return function(*args)
 
     return run
+
+
+@contextlib.contextmanager
+def _unset_memory_as_nan():
+    """So nothing is asked of a result that the source leaves undefined."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

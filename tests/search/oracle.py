@@ -51,6 +51,9 @@ class Shadows(TorchDispatchMode):
         operands = _tensors([args, list(kwargs.values())])
         if any(type(t) not in (torch.Tensor, torch.nn.Parameter) for t in operands):
             return NotImplemented  # a subclass runs ops on its inner tensors, which come back here
+        with self:  # inside a subclass, `to` and `reshape` arrive whole, and pass for views
+            if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
         if func.is_view or "empty" in func.__name__:
             return func(*args, **kwargs)
         if func._schema.is_mutable or func in UNDECLARED_WRITERS:
@@ -76,6 +79,18 @@ class Shadows(TorchDispatchMode):
             if operand.is_floating_point() and level in ROUNDED:
                 samples[id(operand)] = self._moved(samples[id(operand)], level)
         self._store(outputs, self._run(func, args, kwargs, samples))
+        if func == aten.gelu.default:
+            self._view(outputs[0]).add_(samples[id(args[0])] * self._gelu_noise(outputs[0]))
+
+    def _gelu_noise(self, output):
+        """1 + erf cancels for a negative x. torch's own kernels are off by up to 2.6 eps * x."""
+        level = 3 * torch.finfo(torch.promote_types(output.dtype, torch.float32)).eps
+        return level * self._noise((self._count, *output.shape))
+
+    def _noise(self, shape):
+        noise = torch.empty(shape).uniform_(-1, 1, generator=self._generator)
+        noise[0] = 0
+        return noise
 
     def _write(self, func, args, kwargs, operands):
         if not any(t.dtype in ROUNDED or self._has(t) for t in operands):
@@ -106,9 +121,7 @@ class Shadows(TorchDispatchMode):
         """Below the normal range, a rounding is a fixed step, but never more than the value."""
         level = noise_level(dtype)
         relative = (level * torch.finfo(dtype).tiny / samples.abs()).clamp_(level, 1)
-        noise = torch.empty(samples.shape).uniform_(-1, 1, generator=self._generator)
-        noise[0] = 0
-        moved = relative.mul_(noise).add_(1).mul_(samples)
+        moved = relative.mul_(self._noise(samples.shape)).add_(1).mul_(samples)
         moved[1:] *= torch.where(moved[1:].abs() > safe_range(dtype), torch.inf, 1)
         return moved
 
