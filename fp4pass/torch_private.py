@@ -213,6 +213,12 @@ def write_count(value: Any) -> int:
     return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
 
 
+def write_counter(tensors: Sequence[Tensor]) -> Callable[[], int]:
+    """Adds up the `write_count` of thousands of tensors, without a Python call for each."""
+    counted = [tensor for tensor in tensors if not tensor.is_inference()]
+    return lambda: sum(map(operator.attrgetter("_version"), counted))
+
+
 def all_reduce(tensor: torch.Tensor, group: str) -> torch.Tensor:
     """The sum over the process group of that name, as functional collectives that Dynamo traces."""
     ops = torch.ops._c10d_functional

@@ -1,7 +1,7 @@
 """A second tree of modules on a model's own tensors, to be changed while the model is not."""
 
 import copy
-from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,13 +37,15 @@ def _copy(module: nn.Module, copies: dict[nn.Module, Any], configs: dict[int, An
 class Snapshot:
     """Notices when a model's modules, hooks or tensors are not the ones that it had.
 
-    It runs before each prompt, so it keeps flat lists and does not walk the model again.
+    It runs before each prompt, so it keeps live views of the model's dicts and walks no tree.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._tables = [t for module in model.modules() for t in torch_private.tables(module)]
-        self._entries = list(self._current_entries())
+        tables = (table for module in model.modules() for table in torch_private.tables(module))
+        self._views = [table.values() for table in tables]
+        self._entries = list(chain.from_iterable(self._views))  # so that no id is used again
         self._tensors = [entry for entry in self._entries if isinstance(entry, Tensor)]
+        self._current_writes = torch_private.write_counter(self._tensors)
         self._identities, self._writes = self._current_identities(), self._current_writes()
 
     def is_stale(self) -> bool:
@@ -55,11 +57,6 @@ class Snapshot:
         before, self._writes = self._writes, self._current_writes()
         return before != self._writes
 
-    def _current_entries(self) -> Iterator[Any]:
-        return (entry for table in self._tables if table for entry in table.values())
-
     def _current_identities(self) -> tuple[list[int], list[int]]:
-        return list(map(id, self._current_entries())), list(map(Tensor.data_ptr, self._tensors))
-
-    def _current_writes(self) -> int:
-        return sum(map(torch_private.write_count, self._tensors))
+        entries = chain.from_iterable(self._views)
+        return list(map(id, entries)), list(map(Tensor.data_ptr, self._tensors))

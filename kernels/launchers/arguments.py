@@ -21,6 +21,11 @@ class BoundLinear(NamedTuple):
     launch: Callable[[Tensor, int, int], Tensor]
 
 
+def cdiv(value: int, unit: int) -> int:
+    """Triton's own `cdiv` and `next_power_of_2` take the host 5 microseconds a call."""
+    return -(-value // unit)
+
+
 def next_power_of_2(value: int) -> int:
     return 1 << (value - 1).bit_length()
 

@@ -14,6 +14,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fp4pass.kernels.chip import multiprocessors
+from fp4pass.kernels.launchers.arguments import cdiv, next_power_of_2
 
 _LOWEST = tl.constexpr(-1e38)  # a first largest score; -inf less itself would be NaN
 _MOST_SPLITS = 32
@@ -98,17 +99,17 @@ def attend(
     batch, heads, length, width = keys.shape
     mask = None if mask is None else mask.expand(batch, 1, 1, length)[:, 0, 0].view(torch.uint8)
     group = query.shape[1] // heads
-    rows, columns = (max(16, triton.next_power_of_2(size)) for size in (group, width))
+    rows, columns = (max(16, next_power_of_2(size)) for size in (group, width))
     block = min(64, 8192 // columns)
-    blocks, wanted = triton.cdiv(length, block), 2 * multiprocessors(query.device) // heads
-    splits = min(triton.next_power_of_2(max(1, min(blocks, wanted))), _MOST_SPLITS)
+    blocks, wanted = cdiv(length, block), 2 * multiprocessors(query.device) // heads
+    splits = min(next_power_of_2(max(1, min(blocks, wanted))), _MOST_SPLITS)
     parts = query.new_empty((batch * heads * group, splits, columns + 4), dtype=torch.float32)
     out = query.new_empty(query.shape)
     with torch.cuda.device_of(query):
         _attend[(batch, heads, splits)](
             *(query, keys, values, mask, parts, query.stride(), keys.stride(), values.stride()),
             *(None if mask is None else mask.stride(), length, scale * math.log2(math.e)),
-            *(group, width, rows, columns, block, triton.cdiv(blocks, splits)),
+            *(group, width, rows, columns, block, cdiv(blocks, splits)),
             num_stages=2,
         )
         _merge[(len(parts),)](parts, out, width, columns, splits, num_warps=2)

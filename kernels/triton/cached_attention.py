@@ -21,6 +21,7 @@ import triton
 import triton.language as tl
 from fp4pass.kernels.chip import Chip, multiprocessors
 from fp4pass.kernels.cudnn_attention import causal_attention
+from fp4pass.kernels.launchers.arguments import cdiv
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _LOWEST = tl.constexpr(-1e38)  # a first largest score; -inf less itself would be NaN
@@ -489,7 +490,7 @@ def _launch_prefill(
     if not head.window and not head.softcap:
         own, log_totals = causal_attention(*call.new, scale, chip) or (None, None)
     tile = _prefill_tile(max(head.width, head.value_width), chip)
-    _prefill[(heads, triton.cdiv(tokens, tile.queries), sequences)](
+    _prefill[(heads, cdiv(tokens, tile.queries), sequences)](
         **call._asdict(),
         sinks=sinks,
         own=own,
@@ -503,6 +504,6 @@ def _launch_prefill(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    _append[(triton.cdiv(tokens, _APPENDED), head.key_heads, sequences)](
+    _append[(cdiv(tokens, _APPENDED), head.key_heads, sequences)](
         **call._asdict(), TOKENS=_APPENDED
     )

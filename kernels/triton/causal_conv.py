@@ -12,6 +12,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fp4pass.kernels.launchers.arguments import cdiv, next_power_of_2
 from fp4pass.kernels.triton.sequences import by_token, count_of, dense, row_of
 
 
@@ -152,7 +153,7 @@ def causal_conv(
     if not out.numel():
         return out
     x, tile = by_token(x), DECODE if length == 1 else PROMPT
-    tiles = triton.cdiv(length, tile.tokens) * triton.cdiv(width, tile.channels)
+    tiles = cdiv(length, tile.tokens) * cdiv(width, tile.channels)
     with torch.cuda.device_of(x):
         _convolve[(tiles, batch)](
             x,
@@ -167,7 +168,7 @@ def causal_conv(
             length=length,
             WIDTH=width,
             TAPS=taps,
-            SLOTS=triton.next_power_of_2(taps),
+            SLOTS=next_power_of_2(taps),
             SILU=activation == "silu",
             TOKENS=tile.tokens,
             CHANNELS=tile.channels,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fp4pass.kernels.launchers.arguments import cdiv
 from fp4pass.kernels.triton import delta_rule_chunked
 from fp4pass.kernels.triton.delta_rule_operands import (
     Operands,
@@ -86,7 +87,7 @@ def delta_rule(
     rows, counts, keys = dense(rows), dense(counts), padded(key.shape[3])
     with torch.cuda.device_of(value):
         if length == 1:
-            grid = (triton.cdiv(width, STEP.columns), heads, batch)
+            grid = (cdiv(width, STEP.columns), heads, batch)
             _step[grid](operands, rows, counts, out, keys, STEP.columns, num_warps=STEP.warps)
         else:
             delta_rule_chunked.run(operands, rows, counts, out, keys, has_wgmma)

@@ -28,6 +28,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fp4pass.kernels.launchers.arguments import cdiv
 from fp4pass.kernels.triton.delta_rule_operands import (
     Operands,
     load_gates,
@@ -199,7 +200,7 @@ def run(
     """Fill `out`, [B, T, H, V]. The scratch memory is 272 bytes for each token and head."""
     batch, length, heads, width = out.shape
     size = _CHUNK.value
-    chunks = triton.cdiv(length, size)
+    chunks = cdiv(length, size)
     matrices = out.new_empty((batch, heads, chunks, 2, size, size))
     factors = out.new_empty((batch, heads, chunks, 4, size), dtype=torch.float32)
     _prepare[(chunks * heads, batch)](
@@ -207,7 +208,7 @@ def run(
     )
     tile = WGMMA_SCAN if has_wgmma else SCAN
     columns = min(tile.columns, padded(width))
-    _scan[(triton.cdiv(width, columns), heads, batch)](
+    _scan[(cdiv(width, columns), heads, batch)](
         operands,
         rows,
         counts,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fp4pass.kernels.launchers.arguments import next_power_of_2
 from fp4pass.kernels.triton.sequences import by_token
 
 
@@ -64,7 +65,7 @@ def gather(
 
 def padded(width: int) -> int:
     """The size of a tile that holds a whole head."""
-    return max(16, int(triton.next_power_of_2(width)))
+    return max(16, next_power_of_2(width))
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fp4pass.kernels.launchers.arguments import cdiv
 from fp4pass.kernels.operands import Groups, Projection
 from fp4pass.kernels.triton.grouped import owner_of
 from fp4pass.kernels.triton.weights import output, weight_arguments
@@ -52,7 +53,7 @@ def finish(
         return product
     out = product.new_empty((len(product), up.n))
     with torch.cuda.device_of(out):
-        _finish[(len(out), triton.cdiv(up.n, _COLUMNS.value))](
+        _finish[(len(out), cdiv(up.n, _COLUMNS.value))](
             *(product, products[-1], out, *weight_arguments(matrices, out.dtype)),
             *(groups and groups.tiles, product.stride(0), up.n, activation),
             HEIGHT=groups.height if groups else 0,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from fp4pass.kernels.launchers.arguments import cdiv, next_power_of_2
 from fp4pass.kernels.operands import Experts, Groups, Projection
 
 # (rows, [up] or [up, gate], activation, groups) -> rows
@@ -153,7 +154,7 @@ def _combine(
 
 def tile_tokens(pairs: int, experts: int, most: int, least: int = 16) -> int:
     """The tokens in a tile: a quarter more than an expert's mean, so that most fit one tile."""
-    return int(min(max(least, triton.next_power_of_2(5 * pairs // (4 * experts))), most))
+    return int(min(max(least, next_power_of_2(5 * pairs // (4 * experts))), most))
 
 
 def experts(
@@ -181,9 +182,9 @@ def experts(
     with torch.cuda.device_of(hidden):
         _sort[(count,)](ids, order, starts, pairs, STEP=512 if pairs <= 2048 else 4096)
         columns = 8192 // height
-        _gather[(most_tiles, triton.cdiv(k, columns))](
+        _gather[(most_tiles, cdiv(k, columns))](
             *(hidden, rows, tiles, positions, order, starts, hidden.stride(0)),
-            *(k, top_k, count, triton.next_power_of_2(count), height, columns, arranged),
+            *(k, top_k, count, next_power_of_2(count), height, columns, arranged),
         )
         if block.up is not None:
             rows = matmul(rows, block.first, block.activation, groups)
@@ -196,7 +197,5 @@ def weighted_sum(
 ) -> Tensor:
     (tokens, top_k), n = ids.shape, rows.shape[1]
     out = rows.new_empty((tokens, n))
-    _combine[(tokens, triton.cdiv(n, 1024))](
-        rows, out, ids, weights, positions, n, top_k, experts, 1024
-    )
+    _combine[(tokens, cdiv(n, 1024))](rows, out, ids, weights, positions, n, top_k, experts, 1024)
     return out

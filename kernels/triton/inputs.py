@@ -9,7 +9,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fp4pass.kernels import codec
-from fp4pass.kernels.launchers.arguments import with_aligned_rows
+from fp4pass.kernels.launchers.arguments import cdiv, next_power_of_2, with_aligned_rows
 from fp4pass.kernels.operands import Fp8Input, Groups, Projection
 from fp4pass.kernels.triton.grouped import owner_of
 from fp4pass.kernels.triton.weights import decode_e8m0
@@ -181,15 +181,15 @@ def quantize(
     """
     x = with_aligned_rows(x, x.itemsize)
     (m, k), fp4 = x.shape, scheme in ("nvfp4", "mxfp4")
-    block, step = BLOCKS.get(scheme), min(2048, triton.next_power_of_2(k))
-    blocks = triton.cdiv(k, block) if block else 1
+    block, step = BLOCKS.get(scheme), min(2048, next_power_of_2(k))
+    blocks = cdiv(k, block) if block else 1
     kinds = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.uint8, "mxfp8": torch.uint8}
     dtype = kinds.get(scheme, torch.float32)
     if order == "tiles":  # the padding is read too
-        shape = (triton.cdiv(m, 128), triton.cdiv(blocks, 4), 32, 4, 4)
+        shape = (cdiv(m, 128), cdiv(blocks, 4), 32, 4, 4)
         scale = x.new_zeros(shape, dtype=torch.uint8).view(dtype)
     elif order == "columns":
-        scale = x.new_empty((blocks, triton.cdiv(m, 4) * 4), dtype=dtype).T[:m]
+        scale = x.new_empty((blocks, cdiv(m, 4) * 4), dtype=dtype).T[:m]
     else:
         scale = x.new_empty((m, blocks), dtype=dtype)
     data = x.new_empty((m, k // 2 if fp4 else k), dtype=torch.uint8 if fp4 else torch.float8_e4m3fn)
@@ -200,7 +200,7 @@ def quantize(
         if block is None:
             _quantize_rows[(m,)](*operands, k, height, step, num_warps=max(1, step // 256))
         else:
-            _quantize_blocks[(m, triton.cdiv(k, step))](
+            _quantize_blocks[(m, cdiv(k, step))](
                 *(*operands, *scale.stride()[:2]),
                 *(k, scheme, block, order == "tiles", height, max(block, step), pdl),
                 launch_pdl=pdl,
@@ -215,7 +215,7 @@ def arranged(x: Fp8Input, order: Literal["rows", "columns"] = "rows", unit: int 
     Rows are added up to a multiple of `unit`. They are not set, and their products mean nothing.
     """
     (m, k), blocks = x.data.shape, x.scale.shape[1] if x.scale.dim() else 1
-    rows, height = triton.cdiv(m, unit) * unit, triton.cdiv(m, 4) * 4
+    rows, height = cdiv(m, unit) * unit, cdiv(m, 4) * 4
     data = _laid_out(x.data, (rows, k), (k, 1), rows * k)
     strides = (blocks, 1) if order == "rows" else (1, height)
     scale = _laid_out(x.scale.expand(m, blocks), (rows, blocks), strides, height * blocks)

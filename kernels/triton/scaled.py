@@ -9,7 +9,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.launchers.arguments import scaling
+from fp4pass.kernels.launchers.arguments import cdiv, scaling
 from fp4pass.kernels.operands import Experts, Fp8Input, Groups, Projection
 from fp4pass.kernels.triton import epilogue, grouped, inputs
 from fp4pass.kernels.triton.grouped import locate
@@ -143,7 +143,7 @@ def _multiply(
     rows = 64 if first.format.scale_dtype == torch.float32 else 128
     stage_bytes = 144 * (height + rows * len(matrices))
     out = x.new_empty((len(x), first.n), dtype=dtype)
-    _matmul[(triton.cdiv(len(x), height) * triton.cdiv(first.n, rows),)](
+    _matmul[(cdiv(len(x), height) * cdiv(first.n, rows),)](
         *(*quantized, out, *weight_arguments(matrices, dtype), groups and groups.tiles, len(x)),
         N=first.n,
         K=first.k,

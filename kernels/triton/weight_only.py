@@ -12,6 +12,7 @@ import triton.language as tl
 from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.launchers.arguments import (
     BoundLinear,
+    cdiv,
     next_power_of_2,
     same_tiles,
     scaling,
@@ -113,7 +114,7 @@ def _launch(
     height = groups.height if groups else _height(len(x), chip)
     tile = choose_tile(height, first.format, x.dtype, len(matrices), chip)
     out = x.new_empty((x.shape[0], first.n))
-    _matmul[(triton.cdiv(len(x), tile.tokens) * triton.cdiv(first.n, tile.rows),)](
+    _matmul[(cdiv(len(x), tile.tokens) * cdiv(first.n, tile.rows),)](
         *(x, out, up, gate, groups and groups.tiles, len(x), x.stride(0)),
         *_constants(first, activation, tile),
         num_warps=tile.warps,
@@ -134,7 +135,7 @@ def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip)
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        run = kernel[(triton.cdiv(tokens, height) * triton.cdiv(n, tile.rows), 1, 1)]
+        run = kernel[(cdiv(tokens, height) * cdiv(n, tile.rows), 1, 1)]
     addresses = tuple(part and (part[0].data_ptr(), *part[1:]) for part in up)
 
     def launch(x: Tensor, tokens: int, stride: int) -> Tensor:
