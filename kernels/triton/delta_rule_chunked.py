@@ -35,7 +35,6 @@ from fp4pass.kernels.triton.delta_rule_operands import (
     load_head,
     locate_state,
     norm_factor,
-    padded,
 )
 from fp4pass.kernels.triton.sequences import count_of, row_of
 
@@ -51,7 +50,7 @@ class Tile(NamedTuple):
 
 
 PREPARE_WARPS = 4
-WGMMA_SCAN = Tile(columns=64, warps=4, stages=3)
+WGMMA_SCAN = Tile(columns=64, warps=4, stages=3)  # no fewer columns: see `padded`
 SCAN = Tile(columns=32, warps=4, stages=2)
 
 
@@ -207,8 +206,7 @@ def run(
         operands, counts, matrices, factors, length, keys, num_warps=PREPARE_WARPS
     )
     tile = WGMMA_SCAN if has_wgmma else SCAN
-    columns = min(tile.columns, padded(width))
-    _scan[(cdiv(width, columns), heads, batch)](
+    _scan[(cdiv(width, tile.columns), heads, batch)](
         operands,
         rows,
         counts,
@@ -217,7 +215,7 @@ def run(
         out,
         length,
         keys,
-        columns,
+        tile.columns,
         tile.stages,
         num_warps=tile.warps,
     )

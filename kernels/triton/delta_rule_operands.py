@@ -64,8 +64,12 @@ def gather(
 
 
 def padded(width: int) -> int:
-    """The size of a tile that holds a whole head."""
-    return max(16, next_power_of_2(width))
+    """The size of a tile that holds a whole head.
+
+    From 64 on, all of a `wgmma`'s operands have one swizzle. Where two swizzles take turns at one
+    address of shared memory, the ptxas 12.8 in Triton 3.6 can lose a descriptor's base address.
+    """
+    return max(64, next_power_of_2(width))
 
 
 @triton.jit

@@ -34,7 +34,7 @@ def _causal_conv(*operands: Any) -> Tensor:
 
 
 def _delta_rule_offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
-    # With 256 the scan spills registers, and Triton 3.6's build for Hopper reads out of bounds.
+    # With 256 the scan spills registers, and Triton 3.6's build for Hopper read out of bounds.
     if problem["key_width"] > 128:
         return f"takes keys of up to 128 values, not {problem['key_width']}"
     return _offers(problem, target)

@@ -132,6 +132,14 @@ def test_long_chunks_start_on_cudnn(width, dtype, monkeypatch):
     assert (used[0] is not None) == (chip.has("wgmma") or chip.has("tcgen05"))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [13, 32, 72, 100, 192])
+@pytest.mark.parametrize("value_width", [13, 32, 72, 128])
+def test_heads_of_any_width(width, value_width, dtype):
+    """Triton does not pipeline the loads of unaligned rows, so those builds differ the most."""
+    check(operands(200, [150], [190], width=width, value_width=value_width), dtype)
+
+
 @on_a_gpu
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("tokens", [1, 5])

@@ -79,11 +79,11 @@ def test_head_sizes(way, length, key_width, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("key_width", [16, 32, 64, 128])
+@pytest.mark.parametrize("key_width", [16, 32, 64, 96, 128])
 @pytest.mark.parametrize("width", [16, 32, 64])
 @pytest.mark.parametrize("less", [0, 3], ids=["aligned", "unaligned"])
-def test_every_tile_of_the_scan(dtype, key_width, width, less):
-    """Each is a build of its own, and unaligned rows take the most registers."""
+def test_builds_of_the_scan(dtype, key_width, width, less):
+    """Each is a build of its own, and Triton does not pipeline the loads of unaligned rows."""
     way = Way("triton", "cuda", dtype)
     assert error_of(way, random_inputs(way, 1, 200, 1, 2, key_width, width - less)) < ROUNDINGS
 

@@ -9,7 +9,7 @@ from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.problem import Sizes
 from fp4pass.lowering.targets import ARCHS, GPUS, Target
 from fp4pass.lowering.toolchain import installed_toolchain
-from tests.support.offline import compiling_for
+from tests.support.offline import compiling_for, descriptors_from_unset_registers
 
 BF16, FP16 = torch.bfloat16, torch.float16
 KERNELS = BACKENDS["triton"].kernels
@@ -39,6 +39,13 @@ def test_they_fit_and_use_the_tensor_cores(name, dtype, width):
     instruction = r"wgmma\.mma_async" if arch.has("wgmma") else r"mma\.sync|tcgen05\.mma"
     with_products = [kernel.name for kernel in kernels if re.search(instruction, kernel.asm["ptx"])]
     assert with_products == ["_prepare", "_scan"]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(FP16, 13), (BF16, 29)])
+def test_narrow_unaligned_heads_are_assembled_rightly(dtype, width):
+    with compiling_for(ARCHS["sm90"]) as kernels:
+        run_layer(ARCHS["sm90"], 1, 100, dtype, width)
+    assert not any(map(descriptors_from_unset_registers, kernels))
 
 
 def test_no_length_or_batch_compiles_anew():

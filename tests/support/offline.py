@@ -1,6 +1,9 @@
 """Compiles the Triton kernels that some code would launch, for any architecture, without a GPU."""
 
 import contextlib
+import re
+import subprocess
+import tempfile
 from unittest import mock
 
 import triton
@@ -35,3 +38,20 @@ def compiling_for(arch):
         mock.patch.object(triton.runtime.driver, "_active", driver),
     ):
         yield kernels
+
+
+def descriptors_from_unset_registers(kernel):
+    """The instructions that add to a uniform register which nothing has written yet.
+
+    That is what is left when ptxas 12.8 loses the base address of a `wgmma` descriptor.
+    """
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(kernel.asm["cubin"])
+        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+    written, found = set(), []
+    for match in re.finditer(r"(\S+) (?:U?P\w+, )?UR(\d+)\b([^;]*);", code):
+        opcode, first, sources = match[1], int(match[2]), re.findall(r"UR(\d+)", match[3])
+        if opcode.startswith("UIADD3") and not written.issuperset(map(int, sources)):
+            found.append(match[0])
+        written |= {first, first + 1} if re.search(r"\.64|WIDE", opcode) else {first}
+    return found
