@@ -41,10 +41,12 @@ def test_they_fit_and_use_the_tensor_cores(name, dtype, width):
     assert with_products == ["_prepare", "_scan"]
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(FP16, 13), (BF16, 29)])
-def test_narrow_unaligned_heads_are_assembled_rightly(dtype, width):
+@pytest.mark.parametrize(("dtype", "widths"), [(FP16, (32, 32, 13)), (BF16, (64, 64, 13))])
+def test_narrow_unaligned_heads_are_assembled_rightly(dtype, widths):
+    heads = torch.empty(1, 100, 1, sum(widths), dtype=dtype).split(widths, -1)
+    gate, state = torch.empty(1, 100, 1), torch.empty(1, 1, *widths[1:])
     with compiling_for(ARCHS["sm90"]) as kernels:
-        run_layer(ARCHS["sm90"], 1, 100, dtype, width)
+        KERNELS["delta_rule"].run(*heads, gate, gate, state, None, None, True, ARCHS["sm90"])
     assert not any(map(descriptors_from_unset_registers, kernels))
 
 
