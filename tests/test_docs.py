@@ -11,6 +11,7 @@ EXPECTED = {
     "compile_a_model.py": r"changes the output by 1\d%",
     "layers_from_tensors.py": r"output \(3, 128\)",
     "plan_for_other_gpus.py": r"on sm80.*on sm90.*deepgemm.*DeepGEMM has no kernels for sm110",
+    "your_own_backend.py": r"lowered_linear.*1:reference/16bit.*silu",
 }
 
 

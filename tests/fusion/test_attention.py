@@ -164,6 +164,15 @@ def test_our_kernel_needs(setting):
     assert "attention" not in for_our_kernel(masked, **setting).ops
 
 
+@pytest.mark.parametrize("backend", ["triton", "reference", "direct"])
+def test_our_kernel_obeys_allowed_backends(backend):
+    model = Module(lambda m, q: masked(q, m.k, m.v, m.mask), k=KEYS, v=-KEYS, mask=MASK).half()
+    options = {"target": "sm90", "fusions": "attention", "allowed_backends": [backend]}
+    with torch.no_grad():
+        graph = fp4pass.explain(model, Q.half(), **options).graph
+    assert ("sm90, triton" in graph) == (backend == "triton")
+
+
 @pytest.mark.gpu
 @both_tracers
 @pytest.mark.parametrize("function", SPELLINGS.values(), ids=SPELLINGS)

@@ -10,6 +10,7 @@ import torch
 import fp4pass
 from fp4pass.lowering import emulation, providers
 from fp4pass.lowering.advice import advise, best_layout
+from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.choice import ACTIVATION_MODES, choose
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
 from fp4pass.lowering.problem import Problem
@@ -231,6 +232,17 @@ def test_a_forced_backend_that_cannot_run_is_an_error_with_the_reason(
 ):
     with pytest.raises(fp4pass.Error, match=reason):
         choose(asked, Target(ARCHS[target], tools), "auto", (backend,))
+
+
+@pytest.mark.parametrize("op", ["linear", "experts"])
+def test_a_new_format_is_refused_by_every_backend_that_does_not_list_it(op):
+    format = dataclasses.replace(FORMATS["fp8_block"], name="fp8_64", block_n=64, block_k=64)
+    known = layer(op, "fp8_block")[0].problems(BF16)[0]
+    problem = dataclasses.replace(known, format=format)
+    for arch in GPUS:
+        for name, backend in BACKENDS.items():
+            answer = backend.offers(problem, Target.of(arch, True))
+            assert name == "reference" or answer.startswith("takes only "), (name, arch.name)
 
 
 def test_allowed_backends_is_an_order_of_preference():
