@@ -92,6 +92,15 @@ def test_quantize_and_options(tmp_path):
     assert f"\n{answer(model)}\n" in out
 
 
+@pytest.mark.quick
+def test_without_a_model_it_quantizes_the_demos(tmp_path, monkeypatch):
+    write(tmp_path)
+    monkeypatch.setattr("fp4pass.cli.run.DEMO_MODEL", str(add_tokenizer(tmp_path / "twin")))
+    command = ["run", "--max-new-tokens", "4", "--no-compile"]
+    out = CliRunner().invoke(app, command, catch_exceptions=False).stdout
+    assert "Quantized to nvfp4" in out and "> Why is the sky blue?" in out and "first token" in out
+
+
 @pytest.mark.parametrize(
     ("ends", "flags", "length"),
     [
