@@ -34,6 +34,7 @@ def observe(program):
     found = [(name, value, 0) for name, value in (given | stored).items()]
     scope = {**vars(module), **given, "self": model}
     for position, line in enumerate(program.body):
+        _refuse_empty_attention(line, scope)
         exec(line.code, scope)
         if line.target in scope:
             found.append((line.target, scope[line.target], position + 1))
@@ -50,6 +51,14 @@ def observe(program):
         for name, value, first in found
         if isinstance(value, torch.Tensor) and first <= last.get(name, -1)
     ]
+
+
+def _refuse_empty_attention(line, scope):
+    """torch's CPU kernel divides by zero on some, which ends the process."""
+    operands = [scope.get(name) for name in re.findall(r"\w+", line.expression)]
+    is_empty = any(isinstance(x, torch.Tensor) and not x.numel() for x in operands)
+    if is_empty and "scaled_dot_product_attention" in line.expression:
+        raise ValueError("attention over an empty tensor")
 
 
 class Editor(Chooser):

@@ -81,6 +81,9 @@ class Shadows(TorchDispatchMode):
         self._store(outputs, self._run(func, args, kwargs, samples))
         if func == aten.gelu.default:
             self._view(outputs[0]).add_(samples[id(args[0])] * self._gelu_noise(outputs[0]))
+        if func == aten._scaled_dot_product_flash_attention_for_cpu.default:
+            # A query that is not finite makes the formula NaN, where this kernel can give zeros.
+            self._view(outputs[0]).add_((0 * samples[id(args[0])]).sum(-1, keepdim=True))
 
     def _gelu_noise(self, output):
         """1 + erf cancels for a negative x. torch's own kernels are off by up to 2.6 eps * x."""
@@ -101,7 +104,8 @@ class Shadows(TorchDispatchMode):
         }
         runs = self._run(func, args, kwargs, samples)
         result = func(*args, **kwargs)
-        self._store(_tensors([result]), runs)
+        if not any(0 in t.stride() for t in _tensors([result])):  # which `copy_` cannot write to
+            self._store(_tensors([result]), runs)
         return result
 
     def _run(self, func, args, kwargs, samples):
