@@ -84,6 +84,8 @@ class Shadows(TorchDispatchMode):
         if func == aten._scaled_dot_product_flash_attention_for_cpu.default:
             # A query that is not finite makes the formula NaN, where this kernel can give zeros.
             self._view(outputs[0]).add_((0 * samples[id(args[0])]).sum(-1, keepdim=True))
+        if func == aten._grouped_mm.default and _has_falling_offsets(*args, **kwargs):
+            self._view(outputs[0]).fill_(torch.nan)
 
     def _gelu_noise(self, output):
         """1 + erf cancels for a negative x. torch's own kernels are off by up to 2.6 eps * x."""
@@ -141,6 +143,11 @@ class Shadows(TorchDispatchMode):
         whole = by_dtype[tensor.dtype]
         shape, strides = (self._count, *tensor.shape), (whole.shape[1], *tensor.stride())
         return whole.as_strided(shape, strides, tensor.storage_offset())
+
+
+def _has_falling_offsets(a, b, offs=None, *_, **__):
+    """torch asks for rising ones. Its CPU kernel reads any others as Python's slices would."""
+    return offs is not None and bool((offs.diff(prepend=offs.new_zeros(1)) < 0).any())
 
 
 def _is_shadowed(dtype):
