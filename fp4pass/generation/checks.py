@@ -40,6 +40,8 @@ class _Watch(torch_private.DispatchMode):
         result = op(*args, **(kwargs or {}))
         if isinstance(result, bool) and torch.Tag.data_dependent_output in op.tags:
             self.branches.append(result)
+        elif op is aten.where.self and args[0].dim() == 0:  # a branch, spelled for tracing
+            self.branches.append(bool(args[0]))
         elif op is aten.topk.default:
             return self._routed(args[0], result)
         elif op is aten.embedding.default and self._noise:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRotaryEmbedding
 
 import fp4pass
 from tests.support.families import FAMILIES, tiny_family
@@ -44,6 +44,7 @@ def test_positions_beyond_a_learned_table_are_refused():
         decoder.generate([5, 6, 7], 11)
 
 
+@pytest.mark.quick
 @torch.no_grad()
 def test_an_answer_may_not_cross_a_change_of_rope_frequencies():
     rope = {
@@ -58,6 +59,18 @@ def test_an_answer_may_not_cross_a_change_of_rope_frequencies():
         prompt = list(range(5, 5 + length))
         assert regret(model, prompt, list(decoder.generate(prompt, count, stop_tokens=()))) < 1e-3
     with pytest.raises(fp4pass.Error, match="cross position 12, where Phi3ForCausalLM"):
+        decoder.generate(list(range(5, 14)), 5)
+
+
+def test_a_change_that_is_spelled_without_a_branch_is_found(monkeypatch):
+    real = LlamaRotaryEmbedding.forward
+
+    def stretched(self, x, position_ids):
+        return real(self, x, torch.where(position_ids.max() >= 12, position_ids / 8, position_ids))
+
+    monkeypatch.setattr(LlamaRotaryEmbedding, "forward", stretched)
+    decoder = fp4pass.Decoder(tiny_family("llama"), 32, compile=False)
+    with pytest.raises(fp4pass.Error, match="cross position 12"):
         decoder.generate(list(range(5, 14)), 5)
 
 

@@ -25,10 +25,18 @@ _SIZES = {
 }
 _USUAL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _USUAL |= {"initializer_range": 0.15, "init_std": 0.15, "is_decoder": True}
+_BASIC = (
+    "hidden_size",
+    "intermediate_size",
+    "vocab_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
 _SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 128},
+    "fuyu": {"text_config": {"model_type": "persimmon", **{name: _USUAL[name] for name in _BASIC}}},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
@@ -56,14 +64,14 @@ _RUNNERS = {
         axk1 axk2 bamba bert bert-generation biogpt codegen ctrl deepseek_v2 deepseek_v3
         deepseek_v32 diffllama doge electra ernie falcon falcon_h1 glm4_moe_lite glm_moe_dsa
         gpt_neox_japanese gptj granitemoehybrid hrm_text hy_v4 inkling_text jamba jetmoe kimi_linear
-        lfm2_moe llama4_text longcat_flash minicpm3 nemotron_h opt recurrent_gemma roc_bert xglm
-        youtu zamba2 zaya
+        lfm2_moe llama4_text longcat_flash minicpm3 nemotron_h opt roc_bert xglm youtu
+        zamba2 zaya
     """,
     "refused": """
         bart big_bird bigbird_pegasus blenderbot blenderbot-small bloom camembert cpmant
         data2vec-text deepseek_v4 falcon_mamba gpt_neo mamba marian mbart megatron-bert minimax
-        moshi mpt mvp openai-gpt pegasus plbart prophetnet rembert roberta roberta-prelayernorm
-        roformer rwkv trocr whisper xlm xlm-roberta xlm-roberta-xl xlnet xlstm
+        moshi mpt mvp openai-gpt pegasus plbart prophetnet recurrent_gemma rembert roberta
+        roberta-prelayernorm roformer rwkv trocr whisper xlm xlm-roberta xlm-roberta-xl xlnet xlstm
     """,
 }
 FAMILIES = {family: runner for runner, names in _RUNNERS.items() for family in names.split()}
