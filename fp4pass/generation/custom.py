@@ -15,6 +15,7 @@ from transformers import GenerationMixin
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from fp4pass.generation.caching import cache_keyword
 from fp4pass.generation.engine import Engine, checked_prompt
 from fp4pass.generation.runner import download
 from fp4pass.kernels.errors import Error
@@ -75,11 +76,11 @@ def _prompts(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> lis
     """Each row without its padding."""
     inputs = {name: given for name, given in model_kwargs.items() if given is not None}
     mask = inputs.pop("attention_mask", torch.ones_like(input_ids)).cpu().bool()
-    positions, cache = inputs.pop("position_ids", None), inputs.pop("past_key_values", None)
+    positions, cache = inputs.pop("position_ids", None), inputs.pop(cache_keyword(model), None)
     if others := sorted(inputs.keys() - {"use_cache", "logits_to_keep"}):
         raise _cannot(", ".join(others))
     if getattr(cache, "_is_user_defined", False):
-        raise _cannot("past_key_values, as it keeps the last conversation's cache itself")
+        raise _cannot(f"{cache_keyword(model)}, as it keeps the last conversation's cache itself")
     if mask.shape != input_ids.shape:
         raise Error(f"attention_mask is {list(mask.shape)}, but input_ids {list(input_ids.shape)}")
     if positions is not None and ((positions.cpu() != mask.cumsum(1) - 1) & mask).any():

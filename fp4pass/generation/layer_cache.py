@@ -139,7 +139,9 @@ class SlotCache:
     def get_mask_sizes(self, query_length: int, layer_idx: object) -> tuple[int, int]:
         return self._max_length, 0
 
-    def update(self, key: Tensor, value: Tensor, slot: Slot, *unused: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key: Tensor, value: Tensor, slot: Slot, *args: Any, **unused: Any
+    ) -> tuple[Tensor, Tensor]:
         """Writes nothing: attention does, once it has read what a ring would lose."""
         if slot.audit is not None:
             slot.audit.update(key, value)
@@ -148,8 +150,25 @@ class SlotCache:
     def has_previous_state(self, layer_idx: object = None, state_idx: object = None) -> bool:
         return True  # at first, one of zeros
 
-    def update_conv_state(self, x: Tensor, slot: Slot, **unused: Any) -> Continued:
-        return Continued(x, slot.conv_states[0])
+    def is_recording_past(self, slot: Slot) -> bool:
+        return slot.record_past
+
+    def get_recurrent_states_to_keep(self, slot: Slot) -> int:
+        return 0
+
+    def increase_count(self, slot: Slot, state_idx: int) -> None:
+        """The runner counts each sequence's tokens."""
+
+    def get_conv_state(self, slot: Slot, state_idx: int = 0) -> State:
+        return slot.conv_states[state_idx]
+
+    def get_recurrent_state(self, slot: Slot, state_idx: int = 0) -> State:
+        return slot.recurrent_states[state_idx]
+
+    def update_conv_state(
+        self, x: Tensor, slot: Slot, state_idx: int = 0, **unused: Any
+    ) -> Continued:
+        return Continued(x, slot.conv_states[state_idx])
 
     def update_recurrent_state(self, state: object, slot: Slot) -> None:
         if state is not slot.recurrent_states[0]:

@@ -1,9 +1,10 @@
 """Makes transformers' gated delta nets call the ops `causal_conv` and `delta_rule`.
 
-Such a module's `forward` calls four functions that are globals of its file, and that trace to
-thousands of nodes. `bind` gives the module a subclass whose `forward` is the same code with other
-globals, so no other model changes. Each function is first compared with its stand-in on sample
-values, and still runs for what the ops do not cover, such as gradients and packed sequences.
+Such a module's `forward` calls four functions that are globals of its file, some through a helper,
+and that trace to thousands of nodes. `bind` gives the module a subclass whose `forward` and helpers
+are the same code with other globals, so no other model changes. Each function is first compared
+with its stand-in on sample values, and still runs for what the ops do not cover, such as gradients
+and packed sequences.
 """
 
 import contextlib
@@ -108,6 +109,8 @@ def _bound_class(original: Any, preferences: str) -> Any:
     ours = {name: _stand_in(name, theirs[name], preferences) for name in _STAND_INS}
     # Given a `__name__`, Dynamo would guard on the globals of that module instead of these.
     scope = {name: value for name, value in theirs.items() if name != "__name__"} | ours
+    helpers = _helpers(inspect.unwrap(original.forward))
+    scope |= {name: _with_globals(helper, scope) for name, helper in helpers.items()}
 
     def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_module, (original, preferences), module.__getstate__()
@@ -120,6 +123,19 @@ def _bound_class(original: Any, preferences: str) -> Any:
         "__doc__": original.__doc__,
     }
     return type(original.__name__, (original,), members)
+
+
+def _helpers(forward: Any) -> dict[str, Any]:
+    """The functions of its file that `forward` calls, and that call any of the four in turn."""
+    scope = forward.__globals__
+    names = (name for name in forward.__code__.co_names if name not in _STAND_INS)
+    called = {name: _in_plain_torch(scope[name]) for name in names if callable(scope.get(name))}
+    return {
+        name: function
+        for name, function in called.items()
+        if getattr(function, "__globals__", None) is scope
+        and _STAND_INS.keys() & function.__code__.co_names
+    }
 
 
 def _new_module(original: Any, preferences: str) -> Any:
@@ -156,7 +172,10 @@ def _can_bind(cls: Any) -> bool:
     forward = inspect.unwrap(inspect.getattr_static(cls, "forward"))
     if not inspect.isfunction(forward):
         return False
-    if not _STAND_INS.keys() <= forward.__globals__.keys() & forward.__code__.co_names:
+    if not _STAND_INS.keys() <= forward.__globals__.keys():
+        return False
+    callers = (forward, *_helpers(forward).values())
+    if not _STAND_INS.keys() <= {name for f in callers for name in f.__code__.co_names}:
         return False
     faults = [
         f"{name} is not the function that the op defines"
@@ -302,9 +321,10 @@ class _StandIn:
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """A caller that wants the final state stores it over the first, so that is done here."""
+        """A tensor for a state stays as it is: a caller may keep it, to take tokens back later."""
         inputs, state = (query, key, value, g, beta), initial_state
-        if not self._covers(query.dtype == key.dtype == value.dtype, inputs, state, kwargs):
+        fits = query.dtype == key.dtype == value.dtype and query.shape[1] > 0
+        if not self._covers(fits, inputs, state, kwargs):
             return self.theirs(
                 query,
                 key,
@@ -320,7 +340,7 @@ class _StandIn:
         if state is None:
             state = value.new_zeros((value.shape[0], *shape), dtype=torch.float32)
         elif isinstance(state, Tensor):
-            state = state.to(value.device, torch.float32, copy=not output_final_state)
+            state = state.to(value.device, torch.float32, copy=True)
         *held, preferences = self._operands(state, shape, torch.float32, value.device)
         out = _DELTA_RULE(*inputs, *held, use_qk_l2norm_in_kernel, preferences)
         return out, state if output_final_state else None

@@ -106,7 +106,7 @@ def test_scores_and_logits(model):
         ({"cache_implementation": "offloaded"}, "offloaded"),
         ({"position_ids": torch.arange(1, 6)[None]}, "position_ids"),
         ({"inputs_embeds": torch.zeros(1, 5, 160)}, "inputs_embeds"),
-        ({"past_key_values": transformers.DynamicCache()}, "past_key_values"),
+        ({"past_key_values": transformers.DynamicCache()}, "keeps the last conversation's cache"),
     ],
 )
 def test_what_it_cannot_do_is_named_and_ends_the_stream(settings, named):

@@ -1,5 +1,6 @@
 """Gated delta nets that call the ops, against the same models on transformers' own functions."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -12,8 +13,9 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp4pass
+from fp4pass.generation.layer_cache import Batch, Slot, SlotCache
 from fp4pass.integrations import linear_attention
-from fp4pass.integrations.linear_attention import Continued, HeldState, bind, is_bound
+from fp4pass.integrations.linear_attention import HeldState, bind, is_bound
 from tests.support.checkpoints import tiny_model
 from tests.support.helpers import relative_error
 
@@ -88,6 +90,16 @@ def test_generate(options):
     assert torch.equal(*tokens)
 
 
+@pytest.mark.quick
+def test_a_state_that_the_caller_may_keep_is_not_written():
+    """Speculative decoding keeps the state after each token, to go back to one of them."""
+    scope = inspect.unwrap(type(net_of(bound_copy(tiny_model("qwen3_5_text")))).forward).__globals__
+    sample = next(linear_attention._samples("torch_recurrent_gated_delta_rule"))
+    before = sample["initial_state"].clone()
+    _, after = scope["torch_recurrent_gated_delta_rule"](**sample)
+    assert torch.equal(sample["initial_state"], before) and not torch.equal(after, before)
+
+
 def test_the_module_looks_the_same_and_survives_copying():
     model = tiny_model("qwen3_5_text")
     bound, x = bound_copy(model), torch.randn(1, 3, model.config.hidden_size)
@@ -120,7 +132,9 @@ def test_gradients_and_packed_sequences_are_left_to_transformers():
     model = tiny_model("qwen3_5_text")
     nets = net_of(model), net_of(bound_copy(model))
     x = torch.randn(1, 5, model.config.hidden_size)
-    assert not calls(nets[1], x, cu_seq_lens_q=torch.tensor([0, 2, 5])).names
+    with Calls() as seen, contextlib.suppress(ValueError):  # newer releases refuse them themselves
+        nets[1](x, cu_seq_lens_q=torch.tensor([0, 2, 5]))
+    assert not seen.names
     with torch.enable_grad():
         assert torch.equal(*(torch.autograd.grad(n(x).sum(), n.conv1d.weight)[0] for n in nets))
 
@@ -152,50 +166,38 @@ class Held(HeldState):
         return self.states
 
 
-class HoldingCache:
-    """The least that a gated delta net asks of a cache."""
+def holding_cache(net):
+    """`Decoder`'s cache, on states that the test can see."""
+    net.layer_idx = slot = Slot(Batch(3, 8, ""))
+    slot.conv_states = [Held(net.conv_dim, 4)]
+    slot.recurrent_states = [Held(net.num_v_heads, net.head_k_dim, net.head_v_dim)]
+    return SlotCache(8)
 
-    record_past = False
 
-    def __init__(self, net):
-        self.layers = [self]
-        self.conv_states = [Held(net.conv_dim, 4)]
-        self.recurrent_states = [Held(net.num_v_heads, net.head_k_dim, net.head_v_dim)]
-
-    def select(self, rows, counts):
-        for held in (*self.conv_states, *self.recurrent_states):
-            held.rows, held.counts = torch.tensor(rows), torch.tensor(counts)
-        return self
-
-    def has_previous_state(self, *args, **kwargs):
-        return True
-
-    def update_conv_state(self, x, *args, **kwargs):
-        return Continued(x, self.conv_states[0])
-
-    def update_recurrent_state(self, state, *args, **kwargs):
-        assert state is self.recurrent_states[0]
+def select(slot, rows, counts):
+    for held in (*slot.conv_states, *slot.recurrent_states):
+        held.rows, held.counts = torch.tensor(rows), torch.tensor(counts)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_ragged_batch_in_held_states(compiled):
     model = tiny_model("qwen3_5_text")
     net, x = net_of(bound_copy(model)), torch.randn(3, 6, model.config.hidden_size)
-    cache, expected = HoldingCache(net), net_of(model)(x)
+    cache, slot, expected = holding_cache(net), net.layer_idx, net_of(model)(x)
     run = torch.compile(net, backend="aot_eager", fullgraph=True) if compiled else net
-    prompts = run(x[:, :5], cache.select([2, 99, 0], [5, 0, 2]))
-    step = run(x[[2, 0], [2, 5]][:, None], cache.select([0, 2], [1, 1]))
+    select(slot, [2, 99, 0], [5, 0, 2])
+    prompts = run(x[:, :5], cache)
+    select(slot, [0, 2], [1, 1])
+    step = run(x[[2, 0], [2, 5]][:, None], cache)
     assert relative_error(torch.cat((prompts[0], step[1])), expected[0]) < SAME
     assert relative_error(torch.cat((prompts[2, :2], step[0])), expected[2, :3]) < SAME
-    assert (
-        not cache.conv_states[0].states[1].any() and not cache.recurrent_states[0].states[1].any()
-    )
+    assert not slot.conv_states[0].states[1].any() and not slot.recurrent_states[0].states[1].any()
 
 
 def test_a_held_state_refuses_a_gradient():
     net = net_of(bound_copy(tiny_model("qwen3_5_text")))
     with torch.enable_grad(), pytest.raises(fp4pass.Error, match="does not support a gradient"):
-        net(torch.randn(1, 2, net.hidden_size), HoldingCache(net))
+        net(torch.randn(1, 2, net.hidden_size), holding_cache(net))
 
 
 def emitted(graph_module):
