@@ -136,8 +136,10 @@ def _trials(
 ) -> Iterator[tuple[Tensor, list[Tensor]]]:
     generator = torch.Generator().manual_seed(0)
     layouts = piece.layouts
-    shape, _, dtype = layouts[x]
+    shape, strides, dtype = layouts[x]
     count = torch.Size(shape).numel()
+    if any(size > 1 and step == 0 for size, step in zip(shape, strides, strict=True)):
+        raise Unproved("its input repeats elements, so its quantizer cannot be tried on others")
 
     def spread(*shape: int) -> Tensor:
         return torch.exp2(4 * torch.rand(shape, generator=generator) - 2)

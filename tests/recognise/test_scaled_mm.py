@@ -142,6 +142,14 @@ def test_any_other_quantizer_is_kept(quantize):
     assert "decode_input" in found.ops
 
 
+@both_tracers
+def test_the_quantizer_of_an_expanded_input_is_kept(tracer):
+    model, w = fp8_linear("fp8_tensor", lambda m, x: per_tensor(m, x[:1].expand_as(x)))
+    a, scale = model.quantize(model, X.view(-1, K))
+    found = check(model, X, expected=expected_of(a.float() * scale, w), tracer=tracer, **EXACT)
+    assert found.layers == [("linear", "fp8_tensor")] and "decode_input" in found.ops
+
+
 def nvfp4_forward(m, x):
     x = x.view(-1, K)
     factor = m.input_scale if m.static else x.abs().max() / (6 * 448)
