@@ -6,7 +6,8 @@ about that rounding. Their spread shows, for each element, what rounding in the 
 can do to it, with cancellation, underflow and the steps of a quantizer all counted.
 
 Shadows belong to storages, so aliases and writes need no rules. A cast to FP8 is part of what a
-program means, and is kept. Integers are not shadowed.
+program means, and is kept. Integers are shadowed only if they come from a float32's bits, as an MX
+quantizer's exponents do.
 """
 
 import weakref
@@ -54,15 +55,29 @@ class Shadows(TorchDispatchMode):
         with self:  # inside a subclass, `to` and `reshape` arrive whole, and pass for views
             if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
+        if func == aten.view.dtype:
+            self._reinterpret(*args)
         if func.is_view or "empty" in func.__name__:
             return func(*args, **kwargs)
         if func._schema.is_mutable or func in UNDECLARED_WRITERS:
             return self._write(func, args, kwargs, operands)
         result = func(*args, **kwargs)
         outputs = _tensors([result])
-        if outputs and _is_shadowed(outputs[0].dtype):
+        if outputs and (_is_shadowed(outputs[0].dtype) or any(map(self._holds_bits, operands))):
             self._compute(func, args, kwargs, operands, outputs)
         return result
+
+    def _holds_bits(self, tensor):
+        return self._has(tensor) and not _is_shadowed(tensor.dtype)
+
+    def _takes_shadows(self, tensor):
+        return _is_shadowed(tensor.dtype) or self._has(tensor)
+
+    def _reinterpret(self, tensor, dtype):
+        reads_bits = self._has(tensor) and (tensor.dtype, dtype) == (torch.float32, torch.int32)
+        if reads_bits or (self._holds_bits(tensor) and tensor.itemsize == dtype.itemsize):
+            by_dtype = self._storages[tensor.untyped_storage()]
+            by_dtype[dtype] = _widened(by_dtype[tensor.dtype].to(tensor.dtype).view(dtype))
 
     def _compute(self, func, args, kwargs, operands, outputs):
         dtype = outputs[0].dtype
@@ -78,6 +93,8 @@ class Shadows(TorchDispatchMode):
             level = dtype if dtype in ROUNDED else operand.dtype
             if operand.is_floating_point() and level in ROUNDED:
                 samples[id(operand)] = self._moved(samples[id(operand)], level)
+        if not _is_shadowed(dtype):
+            self._view(outputs[0])  # which makes it hold bits
         self._store(outputs, self._run(func, args, kwargs, samples))
         if func == aten.gelu.default:
             self._view(outputs[0]).add_(samples[id(args[0])] * self._gelu_noise(outputs[0]))
@@ -101,7 +118,7 @@ class Shadows(TorchDispatchMode):
         if not any(t.dtype in ROUNDED or self._has(t) for t in operands):
             return func(*args, **kwargs)
         samples = {
-            id(t): self._view(t) if _is_shadowed(t.dtype) else torch.stack([t] * self._count)
+            id(t): self._view(t) if self._takes_shadows(t) else torch.stack([t] * self._count)
             for t in operands
         }
         runs = self._run(func, args, kwargs, samples)
@@ -118,7 +135,7 @@ class Shadows(TorchDispatchMode):
 
     def _store(self, outputs, runs):
         for output, samples in zip(outputs, zip(*runs, strict=True), strict=True):
-            if _is_shadowed(output.dtype) and output.numel() and samples[0].shape == output.shape:
+            if self._takes_shadows(output) and output.numel() and samples[0].shape == output.shape:
                 stacked = _widened(torch.stack(samples))
                 rounds = output.dtype in ROUNDED
                 self._view(output).copy_(self._moved(stacked, output.dtype) if rounds else stacked)

@@ -9,6 +9,7 @@ import fp4pass
 from tests.search import campaign
 from tests.search.check import check
 from tests.search.generate import generate
+from tests.search.oracle import Shadows
 from tests.search.program import Line, Program
 from tests.search.settings import searching
 
@@ -122,3 +123,11 @@ def test_the_oracle(expression, edit, kind, monkeypatch):
     verdict = check(program.source(), ["export"])
     assert verdict.tracers == ["export"]
     assert [failure.kind for failure in verdict.failures] == ([kind] if kind else [])
+
+
+def test_the_oracle_moves_an_exponent_that_is_read_from_the_bits():
+    """A maximum that is one rounding from a power of two may take either MX scale."""
+    shadows, x = Shadows(64), torch.tensor([127.0, 100.0], dtype=torch.bfloat16)
+    with shadows:
+        scale = ((x * 2.01).float().view(torch.int32) >> 23 << 23).view(torch.float32)
+    assert [set(column) for column in shadows.of(scale).T.tolist()] == [{128, 256}, {128}]
