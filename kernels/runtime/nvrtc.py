@@ -1,11 +1,7 @@
 """Builds the CUDA sources with NVRTC, which comes with torch, and keeps the results on disk."""
 
 import functools
-import hashlib
 import importlib.util
-import logging
-import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +9,9 @@ from typing import Any
 import torch
 
 from fp4pass.kernels.errors import Error
-
-log = logging.getLogger("fp4pass")
+from fp4pass.kernels.runtime import cache
 
 Macros = Mapping[str, int | str]
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def _call(name: str, *args: Any) -> Any:
@@ -68,49 +62,12 @@ def compile_source(source: str, macros: Macros, binary: str) -> bytes:
         _call("nvrtcDestroyProgram", program)
 
 
-def cache_folder() -> Path:
-    if folder := os.environ.get("FP4PASS_CACHE_DIR"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fp4pass")
-
-
 def build(source: str, macros: Macros, binary: str) -> bytes:
-    """`compile_source`, cached. An entry starts with its own digest, so damage is noticed."""
-    key = repr((source, sorted(macros.items()), binary, version(), _sources()))
-    path = cache_folder() / f"{Path(source).stem}-{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-    if image := _read_entry(path):
+    """`compile_source`, cached on disk."""
+    key = (source, sorted(macros.items()), binary, version(), _sources())
+    path = cache.entry(Path(source).stem, key)
+    if image := cache.read(path):
         return image
     image = compile_source(source, macros, binary)
-    try:
-        _write_entry(path, image)
-    except OSError as error:
-        _warn_unwritable(path.parent, error.strerror)
+    cache.write(path, image)
     return image
-
-
-def _read_entry(path: Path) -> bytes | None:
-    try:
-        entry = path.read_bytes()
-    except OSError:  # a miss, whatever the cause: writing the entry will report a bad folder
-        return None
-    digest, image = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return image if hashlib.sha256(image).digest() == digest else None
-
-
-def _write_entry(path: Path, image: bytes) -> None:
-    """Write and rename, so that other processes see the whole entry or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix="partial-") as folder:
-        partial = Path(folder, path.name)
-        partial.write_bytes(hashlib.sha256(image).digest() + image)
-        partial.replace(path)
-
-
-@functools.cache
-def _warn_unwritable(folder: Path, cause: str | None) -> None:
-    log.warning(
-        "cannot write to %s (%s), so kernels will be rebuilt by every process; "
-        "set FP4PASS_CACHE_DIR to a writable folder",
-        folder,
-        cause,
-    )
