@@ -46,7 +46,7 @@ class Report:
     _layers: list[Layer] = field(default_factory=list)
     _skipped: list[tuple[str, str]] = field(default_factory=list)  # name and reason
     _fused: list[Fusion] = field(default_factory=list)
-    _unfused: list[str] = field(default_factory=list)  # the reasons
+    _remarks: list[str] = field(default_factory=list)  # hints about no single layer
     graph: str = field(default="", repr=False)  # as the pass left it; empty if nothing was traced
 
     def to_dict(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class Report:
 
     def _hints(self) -> list[str]:
         hints = [hint for layer in self._layers for hint in layer.choice.hints]
-        return list(dict.fromkeys([*hints, *self._unfused]))
+        return list(dict.fromkeys([*hints, *self._remarks]))
 
     def __str__(self) -> str:
         text = io.StringIO()

@@ -33,7 +33,7 @@ QuantExperts(gate, up, down, activation='silu', *, gate_bias=None, up_bias=None,
 QuantLinear(w, bias=None)
 QuantWeight(data, scale, format, global_scale=None, input_scale=None, *, input_scheme=None)
 explain(model, *example_args, kwargs=None, **options)
-export_tensorrt(model, example_args, path, target='sm120', dynamic_shapes=None, *, activations=None, max_batch=None, max_tokens=None, max_cache=None, progress=None)
+export_tensorrt(model, example_args, path, target='sm120', dynamic_shapes=None, *, activations=None, max_batch=None, max_tokens=None, max_cache=None, progress=None, static_cache=False)
 generate(model, input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
 load(source, device=None, dtype=None, *, revision=None, device_mesh=None, device_map=None, **options)
 load_tensorrt(path, device=None)
@@ -58,7 +58,7 @@ run model --prompt --quantize --max-new-tokens --compile --no-compile --device-m
 plan model --target --allowed-backends --activations --assume-installed --world-size --json
 doctor
 bench --format --tokens --json --activations
-export model --output -o --target --max-batch --max-tokens --max-cache --dtype --activations""",
+export model --output -o --target --max-batch --max-tokens --max-cache --dtype --activations --static-cache""",
     )
 
 

@@ -28,6 +28,9 @@ def export(
         str | None, typer.Option(help="Of the activations. By default, the checkpoint's.")
     ] = None,
     activations: Activations = None,
+    static_cache: Annotated[
+        bool, typer.Option("--static-cache", help="Update a KV cache of fixed size in place.")
+    ] = False,
 ) -> None:
     """Build a TensorRT engine that decodes with a key/value cache."""
     arch = checked_target(target)
@@ -49,6 +52,7 @@ def export(
         max_tokens=max_tokens,
         max_cache=max_cache,
         progress=True,
+        static_cache=static_cache,
     )
     show(report)
     size, beside = output.stat().st_size / 2**20, manifest.manifest_path(output)

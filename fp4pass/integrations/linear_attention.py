@@ -73,16 +73,16 @@ def is_bound(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def unbound(model: nn.Module) -> Iterator[None]:
-    """Run transformers' own functions meanwhile, for a tracer that cannot take the ops."""
-    classes = {module: type(module) for module in model.modules() if is_bound(module)}
-    for module in classes:
-        _set_class(module, _original_class(module))
+def bound(model: nn.Module) -> Iterator[None]:
+    """Bind `model` meanwhile."""
+    classes = {module: type(module) for module in model.modules()}
+    bind(model)
     try:
         yield
     finally:
         for module, cls in classes.items():
-            _set_class(module, cls)
+            if type(module) is not cls:
+                _set_class(module, cls)
 
 
 def _preferences(module: nn.Module, model: nn.Module) -> str:

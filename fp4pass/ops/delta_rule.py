@@ -8,7 +8,7 @@ The definition takes a prompt in chunks, as the kernels do. kernels/triton/delta
 derives that form.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from fp4pass.ops import sequences
 from fp4pass.ops.op import BoundOp, Sample
 
 _NAME = "delta_rule"
-_CHUNK = 64
+CHUNK = 64
 _LEAST_G = -80.0  # it forgets all. A lower one would only cost the sums of g their precision.
 
 
@@ -42,7 +42,23 @@ def definition(
     Each H / Hk heads in a row share a query and a key, which `normalize` scales to a length of one.
     `state`, [R, H, K, V] in float32, is updated in place. sequences.py has `rows` and `counts`.
     """
-    batch, length, heads, _ = value.shape
+    return through(scan, query, key, value, g, beta, state, rows, counts, normalize)
+
+
+def through(
+    scan: Callable[..., tuple[Tensor, Tensor]],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    rows: Tensor | None,
+    counts: Tensor | None,
+    normalize: bool,
+) -> Tensor:
+    """The definition around any form of `scan`, whose loop cannot be traced for every length."""
+    batch, _, heads, _ = value.shape
     q, k, v, g, beta = (  # by head. A token of zeros leaves the state as it is.
         sequences.without_padding(tensor, counts).float().transpose(1, 2)
         for tensor in (query, key, value, g[..., None].clamp(min=_LEAST_G), beta[..., None])
@@ -50,14 +66,21 @@ def definition(
     if normalize:
         q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
     q, k = (x.repeat_interleave(heads // x.shape[1], 1) for x in (q * q.shape[-1] ** -0.5, k))
-    advance = _step if length == 1 else _chunk
-    current, outs = sequences.read(state, batch, rows, counts), []
-    for parts in zip(*(x.split(_CHUNK, 2) for x in (q, k, v, g, beta)), strict=True):
-        out, current = advance(current, *parts)
-        outs.append(out)
-    sequences.write(state, current, rows, counts)
-    out = sequences.without_padding(torch.cat(outs, 2).transpose(1, 2), counts)
+    out, last = scan(sequences.read(state, batch, rows, counts), q, k, v, g, beta)
+    sequences.write(state, last, rows, counts)
+    out = sequences.without_padding(out.transpose(1, 2), counts)
     return value.new_empty(value.shape).copy_(out)
+
+
+def scan(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """All tokens' results and the last state, from [B, H, K, V] and five of [B, H, T, width]."""
+    advance, outs = _step if q.shape[2] == 1 else _chunk, []
+    for parts in zip(*(x.split(CHUNK, 2) for x in (q, k, v, g, beta)), strict=True):
+        out, state = advance(state, *parts)
+        outs.append(out)
+    return torch.cat(outs, 2), state
 
 
 def _step(

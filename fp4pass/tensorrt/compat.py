@@ -1,4 +1,4 @@
-"""Loads TensorRT and Torch-TensorRT, and holds every work-around for their releases."""
+"""Loads TensorRT and Torch-TensorRT, and hides the differences between their releases."""
 
 import contextlib
 import functools
@@ -7,14 +7,12 @@ import importlib.metadata
 import importlib.util
 import logging
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 from unittest import mock
 
 import torch
-from torch import Tensor, fx
-from torch.export import ExportedProgram
+from torch import fx
 
 from fp4pass.kernels.errors import Error
 
@@ -107,38 +105,18 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
+def has_attention_layers() -> bool:
+    """Whether the builder has attention with lengths, and a KV cache that is updated in place."""
+    network = tensorrt().INetworkDefinition
+    return hasattr(network, "add_attention_v2") and hasattr(network, "add_kv_cache_update")
+
+
 def settings() -> Any:
     kind = torch_tensorrt().CompilationSettings
     # Later releases always keep the graph's types, and have no such setting.
     typed = {"use_explicit_typing": True} if hasattr(kind, "use_explicit_typing") else {}
     with _answering_device_queries():
         return kind(use_fp32_acc=True, **typed)
-
-
-def _cat(tensors: list[Tensor], dim: int = 0) -> Any:
-    """Decompose `cat` without the empty tensor that a transformers cache starts from.
-
-    Torch-TensorRT's converter refuses that tensor.
-    """
-    kept = [tensor for tensor in tensors if tensor.dim() == max(t.dim() for t in tensors)]
-    return NotImplemented if len(kept) == len(tensors) else torch.cat(kept, dim)
-
-
-def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """Decompose a static KV cache's write to `scatter`: the `index_put` converter mixes up axes."""
-    along = [-1 if axis == dim % x.dim() else 1 for axis in range(x.dim())]
-    return x.scatter(dim, index.reshape(along).expand(source.shape), source)
-
-
-def decompose(exported: ExportedProgram) -> ExportedProgram:
-    """Apply Torch-TensorRT's decompositions, but for those that put a result on the current GPU."""
-    table = torch_tensorrt().lowering.get_decompositions(decompose_attention=True)
-    on_gpu = (torch.ops.aten.empty_permuted.default, torch.ops.aten.empty_strided.default)
-    table = {op: rule for op, rule in table.items() if op not in on_gpu}
-    table |= {torch.ops.aten.cat.default: _cat, torch.ops.aten.index_copy.default: _index_copy}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch, about itself
-        return cast(ExportedProgram, exported.run_decompositions(table))
 
 
 def simplify(module: fx.GraphModule) -> fx.GraphModule:

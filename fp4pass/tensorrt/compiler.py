@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim
 
-from fp4pass import ops, torch_private
+from fp4pass import torch_private
 from fp4pass.graph.nodes import value
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering.targets import arch_of
@@ -92,14 +92,6 @@ class _Closed(nn.Module):
         return [*results, *(args[index] for index in roles.written)]
 
 
-def _spell_out_bound_ops(module: fx.GraphModule) -> None:
-    """Replace bound ops, which have no converters, by calls of their plain-torch definitions."""
-    for node in module.graph.nodes:
-        if node.op == "call_function" and node.target in ops.BOUND:
-            node.target, node.args = ops.BOUND[node.target].definition, node.args[:-1]
-    module.recompile()
-
-
 class CompiledGraph:
     def __init__(self, module: fx.GraphModule, options: Options) -> None:
         choosing = options.preferences.allowed_backends or options.assume_installed
@@ -109,7 +101,6 @@ class CompiledGraph:
                 "chooses its own kernels, and Inductor does not run"
             )
         compat.installed_flavour()
-        _spell_out_bound_ops(module)
         self._module, self._options, self._roles = module, options, _Roles.of(module)
         # By the weights' identity: how often each had been written, the numbers, and the engine.
         self._engines: dict[tuple[int, ...], tuple[list[Any], Engine]] = {}

@@ -1,6 +1,6 @@
-"""Torch-TensorRT converters for the canonical ops. kernels/reference.py defines what they compute.
+"""Torch-TensorRT converters for the canonical ops, those of layer_ops.py, and a few of torch's.
 
-They expect a node that program.py has settled: its `input_scheme` is the one to apply, and its
+A canonical op must have been settled by program.py: its `input_scheme` is the one to apply, and its
 `preferences` are the form of the weights.
 """
 
@@ -10,23 +10,42 @@ from typing import Any
 
 import torch
 
-from fp4pass.kernels.operands import Projection
-from fp4pass.kernels.reference import OSS_ALPHA, OSS_LIMIT
 from fp4pass.lowering import layouts
 from fp4pass.ops.experts import OP as EXPERTS
 from fp4pass.ops.experts import experts_of
 from fp4pass.ops.linear import OP as LINEAR
 from fp4pass.ops.operands import projection_of
-from fp4pass.tensorrt import compat, support
-from fp4pass.tensorrt.network import Network, Value
+from fp4pass.tensorrt import compat, layer_ops, recurrence, support
+from fp4pass.tensorrt import experts as moe
+from fp4pass.tensorrt.network import Network, Size, Value
 from fp4pass.tensorrt.projection import project
+
+# It hides a key as well as the type's least value does, and stays finite when a kernel scales it.
+_MASKED = -(2.0**15)
+_NARROWED = (torch.bfloat16, torch.int64)  # to int32, by Torch-TensorRT's own `where`
 
 
 @functools.cache
 def register() -> None:
-    converter = compat.torch_tensorrt().conversion.dynamo_tensorrt_converter
-    converter(LINEAR.canonical, supports_dynamic_shapes=True)(linear)
-    converter(EXPERTS.canonical, supports_dynamic_shapes=True)(experts)
+    conversion = compat.torch_tensorrt().conversion
+    converter = conversion.dynamo_tensorrt_converter
+    for op, function in {
+        LINEAR.canonical: linear,
+        EXPERTS.canonical: experts,
+        layer_ops.SCAN: scan,
+        layer_ops.ATTENTION: attention,
+        layer_ops.WRITTEN: written,
+        layer_ops.PREFIX: prefix,
+        torch.sym_max: larger_size,
+        torch.ops.aten.gather.default: gather,
+    }.items():
+        converter(op, supports_dynamic_shapes=True)(function)
+    converter(
+        torch.ops.aten.where.self,
+        capability_validator=lambda node, settings: node.meta["val"].dtype in _NARROWED,
+        priority=conversion.ConverterPriority.HIGH,
+        supports_dynamic_shapes=True,
+    )(where)
 
 
 def linear(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
@@ -37,53 +56,66 @@ def linear(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: st
     if len(x.shape) in (2, 3):  # the ranks that TensorRT quantizes
         return net.cast(project(net, x, weight, scheme, type, native), type)
     y = project(net, net.reshape(x, (-1, weight.k)), weight, scheme, type, native)
-    return net.reshape(net.cast(y, type), net.shape_with_last(x, weight.n))
+    return net.reshape(net.cast(y, type), (*net.sizes(x)[:-1], weight.n))
 
 
 def experts(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
-    """Every expert runs on every token, as batched GEMMs, and the routing weighs the results.
-
-    That is E / top_k times the arithmetic that the routing asks for. TensorRT has no grouped GEMM
-    for these GPUs, and gathering the chosen experts would copy them, unpacked, for each token.
-    """
     *operands, activation, format, scheme, form = args
     net = Network(context)
-    x, ids, weights = (compat.as_tensorrt(context, operands[i], f"{name}_{i}") for i in range(3))
+    x, ids, weights = _values(context, operands[:3], name)
     block = experts_of(format, operands[3:], activation)
     block = block.of(layouts.convert(block.projections, layouts.CHECKPOINT))
-    type, native = x.dtype.name, form == support.NATIVE
-
-    def through(x: Value, weight: Projection) -> Value:
-        return net.cast(project(net, x, weight, scheme, type, native), "FLOAT")
-
-    x, ids, weights = map(net.stack_of_one, (x, ids, weights))
-    if block.up is not None:
-        gate = None if block.gate is None else through(x, block.gate)
-        x = _activate(net, activation, gate, through(x, block.up))
-    y = through(x, block.down)  # [E, T, N]
-
-    expert = net.constant(torch.arange(block.num_experts).view(-1, 1, 1))
-    hit = net.binary("EQUAL", net.cast(ids, "INT64"), expert)  # [E, T, top_k]
-    share = net.reduce("SUM", net.where(hit, net.cast(weights, "FLOAT"), 0.0), [-1])
-    # An expert that was not chosen may overflow on this token, and 0 * inf is not 0.
-    y = net.where(net.binary("EQUAL", share, 0.0), share, net.mul(y, share))
-    return net.cast(net.reduce("SUM", y, [0], keep=False), type)
+    if form == support.GATHER:
+        return moe.gathered(net, x, ids, weights, block)
+    return moe.every(net, x, ids, weights, block, scheme)
 
 
-def _activate(net: Network, activation: str, gate: Value | None, up: Value) -> Value:
-    if gate is None:
-        return _pointwise(net, activation, up)
-    if activation != "swiglu_oss":
-        return net.mul(_pointwise(net, activation, gate), up)
-    gate = net.binary("MIN", gate, OSS_LIMIT)
-    up = net.binary("MAX", net.binary("MIN", up, OSS_LIMIT), -OSS_LIMIT)
-    return net.mul(gate, net.activation("SIGMOID", net.mul(gate, OSS_ALPHA)), net.add(up, 1.0))
+def scan(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Sequence[Value]:
+    return tuple(recurrence.scan(Network(context), *_values(context, args, name)))
 
 
-def _pointwise(net: Network, activation: str, x: Value) -> Value:
-    if activation == "silu":
-        return net.mul(x, net.activation("SIGMOID", x))
-    if activation == "relu2":
-        positive = net.activation("RELU", x)
-        return net.mul(positive, positive)
-    return net.activation({"gelu": "GELU_ERF", "gelu_tanh": "GELU_TANH"}[activation], x)
+def attention(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
+    net, (query, key, value, mask) = Network(context), _values(context, args, name)
+    mask, lengths = net.binary("MAX", mask, _MASKED), None
+    if (capacity := key.shape[2]) not in (-1, mask.shape[3]):  # a whole static cache
+        lengths = net.full(net.size(query, 0), net.size(mask, 3))
+        mask = net.resize(mask, 3, capacity, fill=_MASKED)
+    return net.attention(query, key, value, mask, lengths)
+
+
+def written(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
+    net, (cache, new, start) = Network(context), args
+    return net.update_cache(cache, new, net.full(net.size(new, 0), _size(net, start)))
+
+
+def prefix(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
+    net, (cache, length) = Network(context), args
+    return net.resize(cache, 2, _size(net, length))
+
+
+def larger_size(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
+    net = Network(context)
+    varying, other = sorted(args, key=lambda size: isinstance(size, int))
+    return net.binary("MAX", _size(net, varying), _size(net, other))
+
+
+def gather(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
+    """Many routers need it, and Torch-TensorRT's takes only fixed sizes."""
+    x, index = _values(context, (args[0], args[2]), name)
+    return Network(context).take_along(x, index, args[1])
+
+
+def where(context: Any, target: Any, args: Sequence[Any], kwargs: Any, name: str) -> Value:
+    net, operands = Network(context), _values(context, args, name)
+    rank = max(len(x.shape) for x in operands)
+    type = "BF16" if any(x.dtype.name == "BF16" for x in operands) else "INT64"
+    condition, x, other = (net.with_rank(x, rank) for x in operands)
+    return net.where(net.cast(condition, "BOOL"), net.cast(x, type), net.cast(other, type))
+
+
+def _values(context: Any, args: Sequence[Any], name: str) -> list[Value]:
+    return [compat.as_tensorrt(context, arg, f"{name}_{i}") for i, arg in enumerate(args)]
+
+
+def _size(net: Network, number: Any) -> Size:
+    return number if isinstance(number, int) else net.reshape(net.cast(number, "INT64"), (1,))

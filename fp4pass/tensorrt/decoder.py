@@ -1,17 +1,19 @@
 """A transformers causal language model as a pure function, with the KV cache passed in and out."""
 
-import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from fp4pass.generation.caching import cache_keyword
+from fp4pass.integrations import linear_attention
 from fp4pass.kernels.errors import Error
+from fp4pass.tensorrt import compat
 from fp4pass.tensorrt.program import Names, trace
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
@@ -26,6 +28,10 @@ class Limits:
     max_batch: int = 4
     max_tokens: int = 512  # in one call
     max_cache: int = 4096  # tokens already in the cache
+
+    @property
+    def max_length(self) -> int:
+        return self.max_cache + self.max_tokens
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -71,6 +77,10 @@ class _Slot(NamedTuple):
     def name(self) -> str:
         return f"{self.layer}.{self.attribute.removesuffix('s')}{self.entry or ''}"
 
+    @property
+    def grows(self) -> bool:
+        return self.entry is None
+
     def get(self, cache: Any) -> Tensor:
         held = getattr(cache.layers[self.layer], self.attribute)
         return held if self.entry is None else held[self.entry]  # type: ignore[no-any-return]
@@ -95,7 +105,7 @@ def _slots(cache: Any) -> Iterator[_Slot]:
 class _Step(nn.Module):
     """One call of the model on flat tensors. An eager call beforehand finds its cache's tensors."""
 
-    def __init__(self, model: Any, ids: Tensor) -> None:
+    def __init__(self, model: Any, ids: Tensor, in_place: bool) -> None:
         from transformers import DynamicCache, DynamicLayer
 
         super().__init__()
@@ -104,7 +114,7 @@ class _Step(nn.Module):
         for number, layer in enumerate(self.cache.layers):
             if getattr(layer, "is_sliding", False):  # keep all of the past; the mask has the window
                 self.cache.layers[number] = DynamicLayer()
-        self.keyword = cache_keyword(model)
+        self.keyword, self.in_place = cache_keyword(model), in_place
         model(input_ids=ids, use_cache=True, **{self.keyword: self.cache})
         self.slots = list(_slots(self.cache))
         if not any(slot.attribute == "keys" for slot in self.slots):
@@ -113,20 +123,28 @@ class _Step(nn.Module):
     def forward(
         self, ids: Tensor, mask: Tensor, positions: Tensor, past: list[Tensor]
     ) -> list[Tensor]:
+        from fp4pass.tensorrt.attention import InPlaceLayer
+
         cache = copy.copy(self.cache)
         cache.layers = [copy.copy(layer) for layer in cache.layers]
-        keys = next(i for i, slot in enumerate(self.slots) if slot.attribute == "keys")
-        cached = past[keys].shape[2]
+        keys = {slot.layer: x for slot, x in zip(self.slots, past, strict=True) if slot.grows}
+        if self.in_place:
+            cached = mask.shape[1] - ids.shape[1]
+            torch._check(cached >= 0)
+            for number in keys:
+                cache.layers[number] = InPlaceLayer(cached)
+        else:
+            cached = next(iter(keys.values())).shape[2]
+            # The mask's length is the sum of two others, which a Dim cannot say.
+            mask = mask.index_select(1, torch.arange(cached + ids.shape[1], device=mask.device))
         for layer in cache.layers:
             if hasattr(layer, "cumulative_length_linear"):  # a recurrent layer's count of tokens
                 layer.cumulative_length_linear = ids.new_full((), cached)
         for slot, tensor in zip(self.slots, past, strict=True):
             slot.put(cache, tensor)
-        # The mask's length is the sum of two others, which a Dim cannot say.
-        length = cached + ids.shape[1]
         output = self.fp4pass_root(
             input_ids=ids,
-            attention_mask=mask.index_select(1, torch.arange(length, device=mask.device)),
+            attention_mask=mask,
             position_ids=positions,
             use_cache=True,
             return_dict=True,
@@ -135,20 +153,42 @@ class _Step(nn.Module):
         return [output.logits, *(slot.get(cache) for slot in self.slots)]
 
 
-def trace_decoder(model: Any, limits: Limits) -> tuple[ExportedProgram, Names]:
-    _check_layers(model, limits)
+def trace_decoder(model: Any, limits: Limits, in_place: bool) -> tuple[ExportedProgram, Names]:
+    from fp4pass.tensorrt import attention  # which imports transformers
+
+    if in_place and not compat.has_attention_layers():
+        raise Error(
+            "static_cache needs a TensorRT with the KV cache layer, such as TensorRT-RTX 1.5"
+        )
+    with linear_attention.bound(model), torch.no_grad():
+        _check_layers(model, limits)
+        try:
+            attention.check_served(model)
+            with attention.implemented_by(attention.NAME, model):
+                return _trace(model, limits, in_place)
+        except attention.UnservedError as reason:
+            hint = f"attention is plain matmuls, not TensorRT's attention layer: {reason}"
+        with attention.implemented_by("eager", model):
+            exported, names = _trace(model, limits, in_place)
+    return exported, replace(names, hints=[hint])
+
+
+def _trace(model: Any, limits: Limits, in_place: bool) -> tuple[ExportedProgram, Names]:
+    total = "cached + tokens" if limits.max_tokens > 1 else "cached + 1"
     ranges = {
         "batch": (1, limits.max_batch),
         "tokens": (1, limits.max_tokens),
         "cached": (0, limits.max_cache),
+        total: (1, limits.max_length),
     }
-    total = "cached + tokens" if limits.max_tokens > 1 else "cached + 1"
-    ranges[total] = (1, limits.max_cache + limits.max_tokens)
     dims = {
         name: Dim(f"size_{number}", min=low, max=high) if low < high else Dim.STATIC
         for number, (name, (low, high)) in enumerate(ranges.items())
     }
-    if limits.max_tokens == 1:  # torch then guards on strides in terms that it cannot prove
+    # In these cases torch guards on strides in terms that it cannot prove.
+    if in_place:
+        dims[total] = Dim.DYNAMIC(max=limits.max_length)
+    elif limits.max_tokens == 1:
         dims["cached"] = Dim.DYNAMIC(max=limits.max_cache + 1)
     # Tracing takes a size of 0 or 1 for a constant.
     batch, tokens, cached = min(2, limits.max_batch), min(3, limits.max_tokens), 2
@@ -156,14 +196,17 @@ def trace_decoder(model: Any, limits: Limits) -> tuple[ExportedProgram, Names]:
     def ones(length: int) -> Tensor:
         return torch.ones(batch, length, dtype=torch.int64, device=model.device)
 
-    with _eager_attention(model), torch.no_grad():
-        step = _Step(model, ones(cached))
-        past = [slot.get(step.cache).contiguous().clone() for slot in step.slots]
-        axes = [{0: "batch", 1: name} for name in ("tokens", total, "tokens")]
-        axes += [{0: "batch", 2: "cached"} if s.entry is None else {0: "batch"} for s in step.slots]
-        shapes = [{axis: dims[name] for axis, name in names.items()} for names in axes]
-        args = (ones(tokens), ones(cached + tokens), ones(tokens), past)
-        exported = trace(step, args, (*shapes[:3], shapes[3:]))
+    step = _Step(model, ones(cached), in_place)
+    past, axes = [], [{0: "batch", 1: name} for name in ("tokens", total, "tokens")]
+    for slot in step.slots:
+        tensor = slot.get(step.cache)
+        if slot.grows and in_place:
+            tensor = F.pad(tensor, (0, 0, 0, limits.max_length - cached))
+        past.append(tensor.contiguous().clone())
+        axes.append({0: "batch", 2: "cached"} if slot.grows and not in_place else {0: "batch"})
+    shapes = [{axis: dims[name] for axis, name in names.items()} for names in axes]
+    args = (ones(tokens), ones(cached + tokens), ones(tokens), past)
+    exported = trace(step, args, (*shapes[:3], shapes[3:]))
     inputs = ["input_ids", "attention_mask", "position_ids"]
     inputs += [f"past_key_values.{slot.name}" for slot in step.slots]
     outputs = ["logits", *(f"present.{slot.name}" for slot in step.slots)]
@@ -171,25 +214,12 @@ def trace_decoder(model: Any, limits: Limits) -> tuple[ExportedProgram, Names]:
 
 
 def _check_layers(model: Any, limits: Limits) -> None:
+    is_delta_rule = any(map(linear_attention.is_bound, model.modules()))
     for number, kind in enumerate(getattr(model.config.get_text_config(), "layer_types", ()) or ()):
         if kind not in (*_ATTENTION_LAYERS, *_RECURRENT_LAYERS):
             raise Error(f"layer {number} is {kind}, whose cache no engine can carry; {_OTHERWISE}")
-        if kind in _RECURRENT_LAYERS and limits.max_tokens > 1:
+        if kind in _RECURRENT_LAYERS and limits.max_tokens > 1 and not is_delta_rule:
             raise Error(
-                f"layer {number} is {kind}, which loops over the tokens, and an engine cannot; "
-                "max_tokens=1 (--max-tokens 1) builds one that takes a token at a time"
+                f"layer {number} is {kind} but not the gated delta rule, so its loop over the "
+                "tokens has no converter; max_tokens=1 (--max-tokens 1) needs no loop"
             )
-
-
-@contextlib.contextmanager
-def _eager_attention(model: Any) -> Iterator[None]:
-    """Use transformers' eager attention, which is plain matmuls with a finite mask.
-
-    TensorRT fuses those, and padded rows give no NaN.
-    """
-    before = model.config._attn_implementation
-    model.set_attn_implementation("eager")
-    try:
-        yield
-    finally:
-        model.set_attn_implementation(before)

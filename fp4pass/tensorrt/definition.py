@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from fp4pass import torch_private
@@ -11,6 +12,8 @@ from fp4pass.lowering.targets import Arch
 from fp4pass.tensorrt import compat, messages
 from fp4pass.tensorrt.network import TYPE_NAMES, Network, Value
 from fp4pass.tensorrt.program import Program
+
+_GEMMS = ("MATRIX_MULTIPLY", "EINSUM", "ATTENTION_INPUT")
 
 
 class Definition(fx.Interpreter):
@@ -24,8 +27,7 @@ class Definition(fx.Interpreter):
         self.extra_traceback = False
         self.program = program
         self._trt = trt = compat.tensorrt()
-        self._log = messages.logger(trt)
-        self._builder = trt.Builder(self._log)
+        self._builder = trt.Builder(messages.logger(trt))
         typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         self.network = self._builder.create_network(typed)
         conversion = compat.torch_tensorrt().conversion
@@ -61,15 +63,31 @@ class Definition(fx.Interpreter):
         converter, where = compat.converter_for(n), torch_private.module_path(n)
         assert converter is not None
         args, kwargs = self.fetch_args_kwargs_from_env(n)
-        self._log.errors.clear()
-        try:
-            value = converter(self._context, n.target, args, kwargs, f"{where}/{n.name}")
-        except Exception as error:
-            cause = self._log.take_errors() or repr(error)
+        first = self.network.num_layers
+        with messages.collecting() as errors:
+            try:
+                value = converter(self._context, n.target, args, kwargs, f"{where}/{n.name}")
+            except Exception as error:
+                cause = errors or repr(error)
+                raise Error(
+                    f"{where or n.name}: TensorRT cannot express {n.target}: {cause}"
+                ) from error
+        if _lost_its_fraction(n, value):
+            raise Error(f"{where or n.name}: Torch-TensorRT would compute {n.target} in integers")
+        if not self.program.has_float32_gemm and self._added_float32_gemm(n, first):
             raise Error(
-                f"{where or n.name}: TensorRT cannot express {n.target}: {cause}"
-            ) from error
+                f"{where or n.name}: {n.target} needs a float32 GEMM, which TensorRT-RTX lacks on "
+                f"{self.program.report.target}; use float16, and max_tokens=1 for linear attention"
+            )
         return value
+
+    def _added_float32_gemm(self, node: fx.Node, first: int) -> bool:
+        """A float16 op casts its GEMM's operands too, but only to ask for a float32 sum."""
+        results = torch_private.leaves(node.meta.get("val"))
+        if not any(getattr(result, "dtype", None) == torch.float32 for result in results):
+            return False
+        layers = (self.network.get_layer(index) for index in range(first, self.network.num_layers))
+        return any(self._trt.ILayer.type.fget(layer).name in _GEMMS for layer in layers)
 
     def build(self, arch: Arch, flavour: str, on_phase: Callable[[str], None]) -> memoryview:
         """The serialized engine."""
@@ -85,9 +103,16 @@ class Definition(fx.Interpreter):
             profile.set_shape(binding.name, binding.min_shape, usual, binding.max_shape)
         config.add_optimization_profile(profile)
         config.progress_monitor = monitor = messages.monitor(trt, on_phase)
-        self._log.errors.clear()
-        engine = self._builder.build_serialized_network(self.network, config)
+        with messages.collecting() as errors:
+            engine = self._builder.build_serialized_network(self.network, config)
         del monitor  # TensorRT does not keep it alive
         if engine is None:
-            raise Error(f"TensorRT could not build for {arch.name}: {self._log.take_errors()}")
+            raise Error(f"TensorRT could not build for {arch.name}: {errors}")
         return memoryview(engine)
+
+
+def _lost_its_fraction(node: fx.Node, converted: Any) -> bool:
+    """A converter that does not know a floating-point type may take it for an integer one."""
+    wanted = node.meta.get("val")
+    is_real = isinstance(wanted, Tensor) and wanted.is_floating_point()
+    return is_real and getattr(converted.dtype, "name", "") in ("INT32", "INT64")

@@ -33,12 +33,14 @@ def export_tensorrt(
     max_tokens: int | None = None,
     max_cache: int | None = None,
     progress: bool | None = None,
+    static_cache: bool = False,
 ) -> Report:
     """Write a TensorRT engine to `path` and its manifest to `path`.json; see docs/tensorrt.md.
 
     `target` is None for this machine's GPU. `dynamic_shapes` is as for `torch.export`. A
     transformers causal language model gets its key/value cache as inputs and outputs, and takes
-    any size up to the three `max_` arguments. By default, progress is shown on a terminal.
+    any size up to the three `max_` arguments. With `static_cache`, keys and values have a fixed
+    capacity and are updated in place. By default, progress is shown on a terminal.
     """
     if not isinstance(model, nn.Module):
         raise Error(f"export_tensorrt takes a torch.nn.Module, not {type(model).__name__}")
@@ -55,6 +57,8 @@ def export_tensorrt(
     limits = None
     if decoder.is_causal_lm(model):
         limits = decoder.Limits.of(example_args, dynamic_shapes, given)
+    elif static_cache:
+        raise Error("static_cache: only for causal language models")
     elif given:
         raise Error(f"{', '.join(given)}: only for causal language models; use dynamic_shapes")
     manifest.check_writable(Path(path))
@@ -64,7 +68,7 @@ def export_tensorrt(
         if limits is None:
             traced = program.trace(model, example_args, dynamic_shapes), program.Names()
         else:
-            traced = decoder.trace_decoder(model, limits)
+            traced = decoder.trace_decoder(model, limits, static_cache)
         engine, description, report = build(*traced, arch, preferences, say)
         say("Writing")
         manifest.save(Path(path), engine, description)

@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from fp4pass.kernels.errors import Error
 from fp4pass.tensorrt.compat import PLAIN, RTX
 
-VERSION = 1
+VERSION = 2  # which added `alias`. An engine without one is still written as version 1.
+_TEMPORARY = re.compile(r"\.fp4pass-[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Binding:
     shape: tuple[int | str, ...]  # a size that varies is named; equal names mean equal sizes
     min_shape: tuple[int, ...] = ()  # inputs only
     max_shape: tuple[int, ...] = ()
+    alias: str = ""  # outputs only: the input whose memory this is
 
     def admits(self, shape: Sequence[int]) -> bool:
         spans = zip(self.min_shape, shape, self.max_shape, strict=False)
@@ -39,15 +43,19 @@ class Binding:
 
     def to_dict(self) -> dict[str, Any]:
         entry = {**vars(self), "dtype": str(self.dtype).removeprefix("torch.")}
-        return {key: value for key, value in entry.items() if key == "shape" or value != ()}
+        return {
+            key: value for key, value in entry.items() if key == "shape" or value not in ((), "")
+        }
 
     @staticmethod
     def from_dict(entry: dict[str, Any]) -> "Binding":
         dtype = getattr(torch, entry["dtype"], None)
         if not isinstance(dtype, torch.dtype):
             raise ValueError(f"{entry['dtype']!r} is not a type")
-        bounds = (tuple(map(int, entry.get(key, ()))) for key in ("min_shape", "max_shape"))
-        return Binding(str(entry["name"]), dtype, tuple(entry["shape"]), *bounds)
+        low, high = (tuple(map(int, entry.get(key, ()))) for key in ("min_shape", "max_shape"))
+        return Binding(
+            str(entry["name"]), dtype, tuple(entry["shape"]), low, high, str(entry.get("alias", ""))
+        )
 
 
 @dataclass(frozen=True)
@@ -64,25 +72,52 @@ def manifest_path(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
-    """Temporary names for an engine and its manifest, which are gone afterwards."""
-    engine = path.with_name(f".fp4pass-{uuid.uuid4().hex}")
+def _owning(temporary: Path) -> Iterator[tuple[Path, Path]]:
+    """Lock the names of an engine and its manifest, and remove their files afterwards.
+
+    The lock ends with its process, which is how a killed export's files are told from a live one's.
+    """
+    files, lock = (temporary, manifest_path(temporary)), Path(f"{temporary}.lock")
+    held = FileLock(lock, blocking=False)
+    held.acquire()
     try:
-        yield engine, manifest_path(engine)
+        yield files
+    finally:
+        held.release()
+        for file in (*files, lock):
+            file.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[tuple[Path, Path]]:
+    """Temporary names beside `path`, for an engine and its manifest."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _owning(path.with_name(f".fp4pass-{uuid.uuid4().hex}")) as files:
+            yield files
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        for leftover in (engine, manifest_path(engine)):
-            if os.path.exists(leftover):
-                leftover.unlink()
+
+
+def _remove_leftovers(folder: Path) -> None:
+    for name in {
+        file.name.removesuffix(".json").removesuffix(".lock") for file in folder.iterdir()
+    }:
+        if _TEMPORARY.fullmatch(name):
+            # Those of a running export, or of another user, are not ours to remove.
+            with contextlib.suppress(Timeout, PermissionError), _owning(folder / name):
+                pass
 
 
 def check_writable(path: Path) -> None:
-    """Raise now if `path` cannot be written, rather than after a build that may take minutes."""
+    """Raise now if `path` cannot be written, rather than after a build that may take minutes.
+
+    This also frees the space that killed exports hold in its folder.
+    """
     if os.path.isdir(path) or os.path.isdir(manifest_path(path)):
         raise Error(f"cannot write {path}: it, or its manifest, is a folder")
     with _writing(path) as (probe, _):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(path.parent)
         probe.touch()
 
 
@@ -92,7 +127,7 @@ def save(path: Path, engine: memoryview, manifest: Manifest) -> None:
     The manifest holds the engine's digest.
     """
     document = {
-        "manifest_version": VERSION,
+        "manifest_version": VERSION if any(b.alias for b in manifest.outputs) else 1,
         **{field.name: getattr(manifest, field.name) for field in dataclasses.fields(manifest)},
         "engine": {"bytes": engine.nbytes, "sha256": hashlib.sha256(engine).hexdigest()},
     }
@@ -121,6 +156,8 @@ def load(path: Path) -> tuple[bytes, Manifest]:
         if document["runtime"] not in (PLAIN, RTX):
             raise ValueError(f"{document['runtime']!r} is not a TensorRT")
         inputs, outputs = ([*map(Binding.from_dict, document[k])] for k in ("inputs", "outputs"))
+        if unknown := {b.alias for b in outputs} - {"", *(b.name for b in inputs)}:
+            raise ValueError(f"{unknown.pop()!r} is not an input")
         target, runtime, versions = (document[k] for k in ("target", "runtime", "versions"))
         manifest = Manifest(str(target), runtime, dict(versions), inputs, outputs)
         digest = document["engine"]["sha256"]

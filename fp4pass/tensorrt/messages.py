@@ -1,34 +1,47 @@
 """TensorRT's logger and progress monitor. Their base classes exist only once it is loaded."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 log = logging.getLogger("fp4pass")
 
 
+class Errors(list[str]):
+    def __str__(self) -> str:
+        return "; ".join(dict.fromkeys(self))
+
+
+_collectors: dict[int, Errors] = {}
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Errors]:
+    """The errors that TensorRT logs meanwhile, on any thread, since it has workers of its own.
+
+    A failed call returns only None or False, and a kernel that fails to compile not even that.
+    """
+    errors = Errors()
+    _collectors[id(errors)] = errors
+    try:
+        yield errors
+    finally:
+        del _collectors[id(errors)]
+
+
 @functools.cache
 def logger(trt: Any) -> Any:
-    """The logger that collects TensorRT's errors. A failed call itself returns only None or False.
-
-    TensorRT keeps the first logger that it is given, so there is one for the process.
-    """
+    """TensorRT keeps the first logger that it is given, so there is one for the process."""
 
     class Logger(trt.ILogger):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.errors: list[str] = []
-
         def log(self, severity: Any, message: str) -> None:
             if severity.name in ("INTERNAL_ERROR", "ERROR"):
-                self.errors.append(message)
+                for errors in list(_collectors.values()):
+                    errors.append(message)
             level = logging.WARNING if severity.name == "WARNING" else logging.DEBUG
             log.log(level, "TensorRT: %s", message)
-
-        def take_errors(self) -> str:
-            errors, self.errors = self.errors, []
-            return "; ".join(dict.fromkeys(errors))
 
     return Logger()
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from fp4pass.tensorrt import compat
 
 Value = Any  # a tensorrt.ITensor. Types and operations go by the names in TensorRT's enums.
+Size = int | Value  # if it is known only at run time, as `Network.size` gives it
+Body = Callable[..., Sequence[Value]]  # adds the layers of a branch or a loop
 
 TYPE_NAMES = {
     torch.float32: "FLOAT",
@@ -51,29 +53,65 @@ class Network:
     def cast(self, x: Value, type: str) -> Value:
         return x if x.dtype.name == type else self._net.add_cast(x, self._type(type)).get_output(0)
 
-    def reshape(self, x: Value, shape: Sequence[int] | Value) -> Value:
-        """In a list, 0 keeps the size at that position."""
+    def size(self, x: Value, axis: int) -> Value:
+        """The size of an axis at run time, as int64 of shape [1]."""
+        shape = self._net.add_shape(x).get_output(0)
+        return self.gather(shape, self.constant(torch.tensor([axis % len(x.shape)])))
+
+    def sizes(self, x: Value) -> list[Size]:
+        return [size if size >= 0 else self.size(x, axis) for axis, size in enumerate(x.shape)]
+
+    def _shape(self, sizes: Sequence[Size]) -> Value:
+        parts = [self.constant(torch.tensor([s])) if isinstance(s, int) else s for s in sizes]
+        return self._net.add_concatenation(parts).get_output(0)
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Among plain numbers, 0 keeps the size at that position."""
         layer = self._net.add_shuffle(x)
-        if isinstance(shape, Sequence):
+        if all(isinstance(size, int) for size in shape):
             layer.reshape_dims = tuple(shape)
         else:
-            layer.set_input(1, shape)
+            layer.set_input(1, self._shape(shape))
             layer.zero_is_placeholder = False
         return layer.get_output(0)
 
-    def stack_of_one(self, x: Value) -> Value:
-        return self._net.add_unsqueeze(x, self.constant(torch.tensor([0]))).get_output(0)
+    def unsqueeze(self, x: Value, axis: int) -> Value:
+        axes = self.constant(torch.tensor([axis % (len(x.shape) + 1)]))
+        return self._net.add_unsqueeze(x, axes).get_output(0)
 
-    def shape_with_last(self, x: Value, size: int) -> Value:
-        """The shape of `x` at run time, with its last entry replaced."""
-        shape = self._net.add_shape(x).get_output(0)
-        last = torch.arange(len(x.shape)) == len(x.shape) - 1
-        return self.where(self.constant(last), self.constant(torch.tensor([size])), shape)
+    def with_rank(self, x: Value, rank: int) -> Value:
+        return x if len(x.shape) == rank else self.with_rank(self.unsqueeze(x, 0), rank)
 
-    def crop(self, x: Value, shape: Sequence[int]) -> Value:
-        if tuple(x.shape) == tuple(shape):
+    def transpose(self, x: Value) -> Value:
+        """Swap the last two axes."""
+        layer, rank = self._net.add_shuffle(x), len(x.shape)
+        layer.first_transpose = (*range(rank - 2), rank - 1, rank - 2)
+        return layer.get_output(0)
+
+    def resize(self, x: Value, axis: int, size: Size, fill: float | None = None) -> Value:
+        """Cut the end off an axis, or extend it with `fill`."""
+        if isinstance(size, int) and x.shape[axis] == size:
             return x
-        return self._net.add_slice(x, [0] * len(shape), shape, [1] * len(shape)).get_output(0)
+        shape, rank = self.sizes(x), len(x.shape)
+        shape[axis] = size
+        layer = self._net.add_slice(x, [0] * rank, [1] * rank, [1] * rank)
+        layer.set_input(2, self._shape(shape))
+        if fill is not None:
+            layer.mode = self._trt.SampleMode.FILL
+            layer.set_input(4, self.constant(torch.tensor(fill, dtype=_DTYPES[x.dtype.name])))
+        return layer.get_output(0)
+
+    def arange(self, size: Value) -> Value:
+        layer = self._net.add_fill([1], self._trt.FillOperation.LINSPACE, self._type("INT32"))
+        layer.set_input(0, size)
+        layer.set_input(1, self.constant(torch.tensor(0, dtype=torch.int32)))
+        layer.set_input(2, self.constant(torch.tensor([1], dtype=torch.int32)))
+        return layer.get_output(0)
+
+    def full(self, size: Value, value: Value | int) -> Value:
+        """An int32 vector of one number."""
+        number = value if isinstance(value, int) else self.cast(value, "INT32")
+        return self.add(self.mul(self.arange(size), 0), number)
 
     def _operand(self, value: Value | Tensor | float, like: Value) -> Value:
         """Numbers and torch tensors become constants of the type and rank of `like`."""
@@ -96,6 +134,12 @@ class Network:
     def add(self, x: Value, other: Value | Tensor | float) -> Value:
         return self.binary("SUM", x, other)
 
+    def sub(self, x: Value, other: Value | Tensor | float) -> Value:
+        return self.binary("SUB", x, other)
+
+    def ceil_div(self, x: Value, divisor: Value | int) -> Value:
+        return self.binary("FLOOR_DIV", self.sub(self.add(x, divisor), 1), divisor)
+
     def unary(self, operation: str, x: Value) -> Value:
         return self._net.add_unary(x, getattr(self._trt.UnaryOperation, operation)).get_output(0)
 
@@ -110,8 +154,27 @@ class Network:
         code = getattr(self._trt.ReduceOperation, operation)
         return self._net.add_reduce(x, code, mask, keep).get_output(0)
 
+    def cumsum(self, x: Value, axis: int, exclusive: bool = False) -> Value:
+        along, how = self.constant(torch.tensor(axis)), self._trt.CumulativeOperation.SUM
+        return self._net.add_cumulative(x, along, how, exclusive, False).get_output(0)
+
+    def gather(self, x: Value, index: Value) -> Value:
+        return self._net.add_gather(x, index, 0).get_output(0)
+
+    def take_along(self, x: Value, index: Value, axis: int) -> Value:
+        layer = self._net.add_gather_v2(x, index, self._trt.GatherMode.ELEMENT)
+        layer.axis = axis % len(x.shape)
+        return layer.get_output(0)
+
     def look_up(self, table: Tensor, index: Value) -> Value:
-        return self._net.add_gather(self.constant(table), index, 0).get_output(0)
+        return self.gather(self.constant(table), index)
+
+    def scatter(self, x: Value, index: Value, updates: Value) -> Value:
+        return self._net.add_scatter(x, index, updates, self._trt.ScatterMode.ELEMENT).get_output(0)
+
+    def matmul(self, x: Value, w: Value) -> Value:
+        how = self._trt.MatrixOperation
+        return self._net.add_matrix_multiply(x, how.NONE, w, how.NONE).get_output(0)
 
     def matmul_transposed(self, x: Value, w: Value) -> Value:
         how = self._trt.MatrixOperation
@@ -141,3 +204,45 @@ class Network:
         elif len(scale.shape):
             layer.axis = len(codes.shape) - 1
         return layer.get_output(0)
+
+    def attention(
+        self, query: Value, key: Value, value: Value, mask: Value, lengths: Value | None
+    ) -> Value:
+        """A fused kernel where TensorRT has one for these types and sizes, else matmuls."""
+        how = self._trt.AttentionNormalizationOp.SOFTMAX, self._trt.CausalMaskKind.NONE
+        layer = self._net.add_attention_v2(query, key, value, *how)
+        layer.mask, layer.decomposable = mask, True
+        if lengths is not None:
+            layer.key_value_lengths = lengths
+        return layer.get_output(0)
+
+    def update_cache(self, cache: Value, new: Value, starts: Value) -> Value:
+        """`cache` must be an input of the network, and the result an output at the same address."""
+        mode = self._trt.KVCacheMode.LINEAR
+        return self._net.add_kv_cache_update(cache, new, starts, mode).get_output(0)
+
+    def branch(
+        self, condition: Value, then: Body, otherwise: Body, *operands: Value
+    ) -> list[Value]:
+        """Only one of the two runs. Their results must have the same shapes."""
+        choice = self._net.add_if_conditional()
+        choice.name = f"branch at {self._net.num_layers}"
+        choice.set_condition(self.reshape(condition, ()))
+        inside = [choice.add_input(operand).get_output(0) for operand in operands]
+        pairs = zip(then(*inside), otherwise(*inside), strict=True)
+        return [choice.add_output(*pair).get_output(0) for pair in pairs]
+
+    def scan(self, body: Body, state: Value, operands: Sequence[Value], axis: int) -> list[Value]:
+        """Loop `out, state = body(state, *slices)` along an axis: all outs, and the last state."""
+        count = self.reshape(self.cast(self.size(operands[0], axis), "INT32"), ())
+        loop = self._net.add_loop()
+        loop.name = f"loop at {self._net.num_layers}"
+        loop.add_trip_limit(count, self._trt.TripLimit.COUNT)
+        carried = loop.add_recurrence(state)
+        slices = [loop.add_iterator(operand, axis).get_output(0) for operand in operands]
+        out, state = body(carried.get_output(0), *slices)
+        carried.set_input(1, state)
+        outs = loop.add_loop_output(out, self._trt.LoopOutput.CONCATENATE, axis)
+        outs.set_input(1, count)
+        last = loop.add_loop_output(carried.get_output(0), self._trt.LoopOutput.LAST_VALUE)
+        return [outs.get_output(0), last.get_output(0)]

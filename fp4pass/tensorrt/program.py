@@ -1,7 +1,7 @@
 """From a module to a graph that TensorRT can take whole, or an error that says why it cannot."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from fp4pass.lowering.targets import Arch
 from fp4pass.preferences import Preferences
 from fp4pass.recognise import recognise
 from fp4pass.report import Layer, Report
-from fp4pass.tensorrt import compat, converters, support
+from fp4pass.tensorrt import compat, converters, decompositions, layer_ops, spelling, support
 from fp4pass.tensorrt.manifest import Binding
 from fp4pass.tensorrt.network import TYPE_NAMES
 
@@ -31,6 +31,7 @@ class Names:
     outputs: Sequence[str] = ()
     sizes: Sequence[Mapping[int, str]] = ()  # for each input, by axis
     ranges: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # that sizes must span
+    hints: Sequence[str] = ()  # for the report, on how the model was traced
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,12 @@ class Program:
     outputs: list[Binding]
     usual_shapes: list[tuple[int, ...]]  # the example's, which TensorRT tunes for
     report: Report
+    has_float32_gemm: bool  # on its target
 
 
 def trace(model: nn.Module, args: Sequence[Any], dynamic_shapes: Any) -> ExportedProgram:
     try:
-        with torch.no_grad(), linear_attention.unbound(model):  # its ops have no converters
+        with torch.no_grad(), linear_attention.bound(model):
             return torch.export.export(model, tuple(args), dynamic_shapes=dynamic_shapes)
     except Error:
         raise
@@ -59,7 +61,7 @@ def prepare(
 ) -> Program:
     converters.register()
     skipped = _recognise(exported)
-    exported = compat.decompose(exported)
+    exported = decompositions.decompose(exported)
     for spec in exported.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
             raise Error(
@@ -68,11 +70,16 @@ def prepare(
             )
     module = _tensors_only(exported.module(check_guards=False))
     module = compat.simplify(module)
+    spelling.multiply_outer_products(module.graph)
+    spelling.name_fixed_sizes(module.graph)
+    spelling.attend_to_whole_caches(module.graph)
     quantized = [node for node in module.graph.nodes if node.target in ops.CANONICAL]
     layers = [_settle(node, arch, flavour, preferences) for node in quantized]
     _check_convertible(module)
-    report = Report(arch.name, list(dict.fromkeys(layers)), skipped)
-    return Program(module, *_bindings(module, names, exported.range_constraints), report)
+    report = Report(arch.name, list(dict.fromkeys(layers)), skipped, _remarks=list(names.hints))
+    inputs, outputs, usual = _bindings(module, names, exported.range_constraints)
+    outputs = _with_aliases(module.graph, inputs, outputs)
+    return Program(module, inputs, outputs, usual, report, support.has_float32_gemm(arch, flavour))
 
 
 class _FrozenInputs(ProgramInputs):
@@ -89,6 +96,7 @@ def _recognise(exported: ExportedProgram) -> list[tuple[str, str]]:
     for module in exported.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             skipped += recognise(module, inputs)
+            spelling.spell_out_bound_ops(module)
             module.recompile()
     inputs.finish()
     return list(dict.fromkeys(skipped))
@@ -163,11 +171,13 @@ def _bindings(
         for axis, size in enumerate(tensor.shape):
             labels.setdefault(str(size), named.get(axis, f"{name}.{axis}"))
 
-    def binding(name: str, tensor: Tensor, bounds: Iterable[tuple[int, ...]] = ()) -> Binding:
+    def binding(
+        name: str, tensor: Tensor, low: tuple[int, ...] = (), high: tuple[int, ...] = ()
+    ) -> Binding:
         if tensor.dtype not in TYPE_NAMES:
             raise Error(f"{name} is {tensor.dtype}, which an engine can neither take nor return")
         shape = (torch_private.spell_size(size, labels) for size in tensor.shape)
-        return Binding(name, tensor.dtype, tuple(shape), *bounds)
+        return Binding(name, tensor.dtype, tuple(shape), low, high)
 
     inputs, usual = [], []
     for name, tensor in zip(input_names, taken, strict=True):
@@ -176,9 +186,20 @@ def _bindings(
             for axis, size in enumerate(tensor.shape)
         ]
         low, example, high = (tuple(span[i] for span in spans) for i in range(3))
-        inputs.append(binding(name, tensor, (low, high)))
+        inputs.append(binding(name, tensor, low, high))
         usual.append(example)
     return inputs, [binding(*pair) for pair in zip(output_names, given, strict=True)], usual
+
+
+def _with_aliases(graph: fx.Graph, inputs: list[Binding], outputs: list[Binding]) -> list[Binding]:
+    """Mark each output that is an input's cache, updated in place."""
+    names = dict(zip(graph.find_nodes(op="placeholder"), (b.name for b in inputs), strict=True))
+    return [
+        replace(output, alias=names[node.args[0]]) if node.target == layer_ops.WRITTEN else output
+        for output, node in zip(
+            outputs, torch_private.leaves(graph.output_node().args), strict=True
+        )
+    ]
 
 
 def _span(

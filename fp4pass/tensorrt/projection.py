@@ -12,6 +12,7 @@ from torch import Tensor
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import FP8_BLOCK, NVFP4, Projection
 from fp4pass.tensorrt.network import Network, Value
+from fp4pass.tensorrt.readers import Gathered, Whole
 
 # Where an input's own maximum sets its scale, that maximum is brought near 1 (448 / 256 for FP8,
 # 2688 / 2048 for FP4), so that a float16 product cannot overflow.
@@ -26,25 +27,43 @@ _TINY = 1e-30
 def project(
     net: Network, x: Value, weight: Projection, scheme: str, type: str, native: bool
 ) -> Value:
-    """[(B,) M, K] to [(B,) M, N], or for a stack [1 or E, M, K] to [E, M, N].
+    """[(B,) M, K] to [(B,) M, N], or for a native stack [1 or E, M, K] to [E, M, N].
 
     The GEMM is in `type`, and so is the result unless a factor made it float32.
     """
-    w, row_factor = (_native_weight if native else _table_weight)(net, weight, type)
+    if native:
+        w, row_factor = _native_weight(net, weight, type)
+    else:
+        w, row_factor = _table_weight(net, weight, type, Whole(net))
     if x.shape[-1] != weight.k:  # lost in a reshape, and needed to quantize by blocks
         x = net.reshape(x, (*[0] * (len(x.shape) - 1), weight.k))
     if len(w.shape) < len(x.shape):
         w = net.reshape(w, (1, *w.shape))
     x, input_factor = _rounded_input(net, x, scheme, weight.input_scale, type)
-    if type == "HALF" and scheme == "16bit":
-        # TensorRT reads these casts as a request to accumulate in float32.
-        x, w = net.cast(x, "FLOAT"), net.cast(w, "FLOAT")
-    y = net.cast(net.matmul_transposed(x, w), type)
+    y = _gemm(net, x, w, scheme)
     if input_factor is not None:
         y = net.mul(net.cast(y, "FLOAT"), input_factor)
     if row_factor is not None:
         y = net.mul(net.cast(y, "FLOAT"), row_factor.unsqueeze(-2))
     return y if weight.bias is None else net.add(y, weight.bias.unsqueeze(-2))
+
+
+def project_gathered(net: Network, x: Value, stack: Projection, experts: Value, type: str) -> Value:
+    """[S, M, K] to [S, M, N] in float32, where x[s] meets the weight of `experts[s]`."""
+    reader = Gathered(net, experts)
+    w, row_factor = _table_weight(net, stack, type, reader)
+    y = net.cast(_gemm(net, net.cast(x, type), w, "16bit"), "FLOAT")
+    if row_factor is not None:
+        y = net.mul(y, reader.floats(row_factor.unsqueeze(-2)))
+    return y if stack.bias is None else net.add(y, reader.floats(stack.bias.unsqueeze(-2)))
+
+
+def _gemm(net: Network, x: Value, w: Value, scheme: str) -> Value:
+    type = x.dtype.name
+    if type == "HALF" and scheme == "16bit":
+        # TensorRT reads these casts as a request to accumulate in float32.
+        x, w = net.cast(x, "FLOAT"), net.cast(w, "FLOAT")
+    return net.cast(net.matmul_transposed(x, w), type)
 
 
 def _split(scales: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -76,7 +95,7 @@ def _native_weight(net: Network, weight: Projection, type: str) -> tuple[Value, 
             w = net.dequantize(codes, net.constant(scale.reshape(())), type)
         else:
             w = net.dequantize(codes, net.constant(scale), type, block)
-        return net.crop(w, weight.data.shape), factor
+        return _cropped(net, w, weight), factor
     codes = net.constant(weight.data, "FP4" if format.bits == 4 else "FP8")
     if format.is_mx:
         w = net.dequantize(codes, net.constant(weight.scale, "E8M0"), type)
@@ -93,40 +112,34 @@ def _whole_blocks(weight: Projection) -> Tensor:
     return F.pad(weight.data.view(torch.uint8), padding) if any(padding) else weight.data
 
 
-def _table_weight(net: Network, weight: Projection, type: str) -> tuple[Value, Tensor | None]:
-    """Like `_native_weight`, for a GPU without the format's types: the codes index a table."""
-    format, stack = weight.format, weight.data.shape[:-2]
+def _cropped(net: Network, w: Value, weight: Projection) -> Value:
+    return net.resize(net.resize(w, -2, weight.n), -1, weight.k)
+
+
+def _table_weight(
+    net: Network, weight: Projection, type: str, reader: Whole | Gathered
+) -> tuple[Value, Tensor | None]:
+    """Like `_native_weight`, without the format's own types: the codes index a table."""
+    format, stack = weight.format, [0] * (weight.data.dim() - 2)
     scalar, factor = _split(_row_scales(weight))
     byte = torch.arange(256, dtype=torch.uint8)
     if format.bits == 4:
-        w = _decode(net, weight.data, codec.decode_e2m1(byte[:16])[::2])
+        w = reader.decoded(weight.data, codec.decode_e2m1(byte[:16])[::2])
     else:
         data = _whole_blocks(weight) if format == FP8_BLOCK else weight.data
-        w = _decode(net, data, byte.view(torch.float8_e4m3fn).float())
-    if format.block_k is None:
+        w = reader.decoded(data, byte.view(torch.float8_e4m3fn).float())
+    if format.block_n is None or format.block_k is None:
         return net.cast(net.mul(w, scalar), type), factor
     if format == FP8_BLOCK:
-        scale = net.constant(weight.scale * scalar)
+        scale = reader.floats(weight.scale * scalar)
     else:
         values = codec.decode_scale(byte.view(format.scale_dtype))
-        scale = _decode(net, weight.scale, values * scalar.cpu())
+        scale = reader.decoded(weight.scale, values * scalar.cpu())
     rows, columns = weight.scale.shape[-2:]
-    blocks = net.reshape(w, (*stack, rows, -1, columns, format.block_k))
+    blocks = net.reshape(w, (*stack, rows, format.block_n, columns, format.block_k))
     blocks = net.mul(blocks, net.reshape(scale, (*stack, rows, 1, columns, 1)))
-    w = net.crop(net.reshape(blocks, tuple(w.shape)), (*stack, weight.n, weight.k))
-    return net.cast(w, type), factor
-
-
-def _decode(net: Network, data: Tensor, table: Tensor) -> Value:
-    """table[code] for each 4-bit or 8-bit code in `data`, as the table's length says.
-
-    The codes pass through a dequantize layer, which TensorRT does not fold into a dense constant.
-    It reads them as signed, so adding half the range gives an index into the rotated table.
-    """
-    half = len(table) // 2
-    codes = net.constant(data, "INT4" if half == 8 else "INT8")
-    signed = net.dequantize(codes, net.constant(torch.ones((), dtype=torch.float32)), "FLOAT")
-    return net.look_up(table.roll(half), net.cast(net.add(signed, half), "INT32"))
+    w = net.reshape(blocks, (*stack, rows * format.block_n, columns * format.block_k))
+    return net.cast(_cropped(net, w, weight), type), factor
 
 
 def _rounded_input(

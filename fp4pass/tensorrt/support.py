@@ -13,9 +13,11 @@ from fp4pass.tensorrt.compat import INSTALL, PLAIN, RTX
 _FORMATS = (NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK)
 RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 
-# The forms of a weight: in TensorRT's FP4 and FP8 types, or as integers that index a table.
+# The forms of a weight: in TensorRT's FP4 and FP8 types, as integers that index a table, or as such
+# integers of which only the chosen experts' are read.
 NATIVE = "tensorrt"
 TABLE = "tensorrt-table"
+GATHER = "tensorrt-gather"
 
 # The input schemes that TensorRT's quantize layers compute, and the tensor cores that each needs.
 _INPUT_FEATURE = {"nvfp4": "fp4", "mxfp8": "fp4", "fp8_tensor": "fp8", "fp8_token": "fp8"}
@@ -44,8 +46,13 @@ def holds_4_bits(arch: Arch) -> bool:
     return arch.name != "sm75"  # the builder refuses even INT4 there
 
 
+def has_float32_gemm(arch: Arch, flavour: str) -> bool:
+    """TensorRT-RTX has none for Turing. Some releases build one anyway, and it gives zeros."""
+    return (arch.name, flavour) != ("sm75", RTX)
+
+
 def choose(problem: Problem, arch: Arch, flavour: str, activations: str) -> Choice:
-    """Whether a layer's weights are native or use a table, and how its input is quantized."""
+    """The form of a layer's weights, and how its input is quantized."""
     if problem.format not in _FORMATS:
         raise Error(f"the converters take only {', '.join(f.name for f in _FORMATS)} weights")
     if problem.dtype == torch.bfloat16 and not arch.has("bf16"):
@@ -55,18 +62,36 @@ def choose(problem: Problem, arch: Arch, flavour: str, activations: str) -> Choi
             f"TensorRT has no 4-bit type on {arch.name} to hold {problem.format.name} weights; "
             "an FP8 checkpoint would work, and so would torch.compile without TensorRT"
         )
-    rejected = []
-    if foreign := _refuse_native(problem, arch):
-        rejected.append((NATIVE, foreign))
     scheme = "16bit" if activations == "16bit" else problem.input_scheme
-    if refusal := _refuse_scheme(scheme, problem, arch):
-        if activations == "checkpoint":
-            raise Error(f"{refusal}; activations='auto' would keep them in 16 bits")
-        rejected.append((f"{scheme} activations", refusal))
-        scheme = "16bit"
+    unrounded = _refuse_scheme(scheme, problem, arch)
+    if unrounded and activations == "checkpoint":
+        raise Error(f"{unrounded}; activations='auto' would keep them in 16 bits")
+    foreign = _refuse_native(problem, arch)
+    form = TABLE if foreign else NATIVE
+    if problem.op == "experts" and (scheme == "16bit" or activations != "checkpoint"):
+        form, foreign = GATHER, foreign or "would run every expert on every token"
+        if scheme != "16bit" and not unrounded:
+            unrounded = "need every expert to run on every token, as with activations='checkpoint'"
+    reasons = ((NATIVE, foreign), (f"{scheme} activations", unrounded))
     evidence: Evidence = "compiled" if flavour == RTX else "declared"
-    step = Step(1, TABLE if foreign else NATIVE, scheme, evidence, CHECKPOINT)
-    return Choice((step,), tuple(rejected))
+    step = Step(1, form, "16bit" if unrounded else scheme, evidence, CHECKPOINT)
+    hints = (_what_experts_read(problem, form),) if problem.op == "experts" else ()
+    return Choice((step,), tuple((name, why) for name, why in reasons if why), hints)
+
+
+def most_tiles(experts: int) -> int:
+    """How many experts' weights the gathered form reads at most. experts.py derives it."""
+    return experts + experts // 2
+
+
+def _what_experts_read(problem: Problem, form: str) -> str:
+    count, top_k = problem.num_experts, problem.top_k
+    if form == NATIVE:
+        return f"{form} reads all {count} experts of a block and runs each on every token"
+    return (
+        f"{form} reads {top_k} of a block's {count} experts for each token, "
+        f"and the weights of {most_tiles(count)} at most in a call"
+    )
 
 
 def _refuse_native(problem: Problem, arch: Arch) -> Refusal | None:

@@ -115,10 +115,9 @@ def test_the_module_looks_the_same_and_survives_copying():
 def test_a_module_that_accelerate_has_hooked():
     model = tiny_model("qwen3_5_text")
     add_hook_to_module(net_of(model), ModelHook())
-    bind(model)
-    with linear_attention.unbound(model):
-        assert not calls(model, IDS).names
-    assert calls(model, IDS).names == BOTH
+    with linear_attention.bound(model):
+        assert calls(model, IDS).names == BOTH
+    assert not calls(model, IDS).names
 
 
 def test_quantize_binds_and_allowed_backends_reach_the_ops():

@@ -5,252 +5,17 @@ constants. Each layer follows TensorRT's documentation and rounds to its declare
 here comes from fp4pass, so the two cannot share a mistake.
 """
 
-import ctypes
-
-import numpy as np
 import torch
-import torch.nn.functional as F
 
-DTYPES = {
-    "FLOAT": torch.float32,
-    "HALF": torch.float16,
-    "BF16": torch.bfloat16,
-    "INT64": torch.int64,
-    "INT32": torch.int32,
-    "INT8": torch.int8,
-    "UINT8": torch.uint8,
-    "BOOL": torch.bool,
-    # Held as their values.
-    "FP8": torch.float32,
-    "FP4": torch.float32,
-    "E8M0": torch.float32,
-    "INT4": torch.int8,
-}
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+from tests.support.tensorrt_layers import DTYPES, LAYERS, memory_of
 
-
-class _Weights(ctypes.Structure):
-    """nvinfer1::Weights."""
-
-    _fields_ = (("type", ctypes.c_int32), ("values", ctypes.c_void_p), ("count", ctypes.c_int64))
-
-
-def memory_of(layer):
-    """A constant layer's bytes, as a view. Python gets no array for a type that numpy lacks."""
-    weights = layer.weights
-    if isinstance(weights, np.ndarray):
-        address, size = weights.ctypes.data, weights.nbytes
-    else:
-        # A pybind11 object starts with a pointer to the C++ value.
-        pointer = ctypes.c_void_p.from_address(id(weights) + object.__basicsize__).value
-        raw = _Weights.from_address(pointer)
-        assert (raw.type, raw.count) == (int(weights.dtype), weights.size)
-        bits = {"FP4": 4, "INT4": 4, "BF16": 16}.get(weights.dtype.name, 8)
-        address, size = raw.values, raw.count * bits // 8
-    return torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
-
-
-def constant(layer):
-    kind, raw = layer.get_output(0).dtype.name, memory_of(layer).clone()
-    if kind in ("FP4", "INT4"):
-        codes = torch.stack((raw % 16, raw // 16), -1).long()  # the first element is the low nibble
-        values = E2M1[codes] if kind == "FP4" else torch.where(codes < 8, codes, codes - 16)
-    elif kind == "E8M0":
-        values = torch.exp2(raw.double() - 127)
-    else:
-        values = raw.view(torch.float8_e4m3fn if kind == "FP8" else DTYPES[kind])
-    return values.reshape(tuple(layer.shape))
-
-
-def rounded(x, kind):
-    """To nearest, ties to the even code, saturating."""
-    if kind == "FP8":
-        return x.clamp(-448, 448).to(torch.float8_e4m3fn).float()
-    assert kind == "FP4"
-    evens_first = E2M1[[0, 2, 4, 6, 1, 3, 5, 7]]  # argmin takes the first of equals
-    return evens_first[(x.abs().clamp(max=6)[..., None] - evens_first).abs().argmin(-1)] * x.sign()
-
-
-def dims(layer, attribute):
-    """A layer's attribute as a list, or None if it was never set."""
-    try:
-        value = getattr(layer, attribute)
-    except RuntimeError:  # one of the two ways in which the bindings say so
-        return None
-    return None if value is None else list(value)
-
-
-def spread(layer, scale, x):
-    """A quantization scale, repeated to the shape of `x`."""
-    if scale.dim() == 0:
-        return scale.float()
-    assert scale.dim() == x.dim()
-    blocks = [size // count for size, count in zip(x.shape, scale.shape, strict=True)]
-    if block_shape := dims(layer, "block_shape"):
-        assert blocks == block_shape
-    else:
-        assert all(block == 1 for axis, block in enumerate(blocks) if axis != layer.axis)
-    for axis, block in enumerate(blocks):
-        scale = scale.repeat_interleave(block, axis)
-    return scale.float()
-
-
-def dynamic_quantize(layer, x, global_scale=None):
-    assert layer.axis == x.dim() - 1 and x.dim() in (2, 3)
-    kind, blocks = layer.to_type.name, x.float().unflatten(-1, (-1, layer.block_size))
-    wanted = blocks.abs().amax(-1) / {"FP4": 6, "FP8": 448}[kind]
-    if layer.scale_type.name == "E8M0":
-        scale = step = torch.exp2(wanted.double().log2().ceil().clamp(min=-127)).float()
-    else:
-        scale = rounded(wanted / global_scale, "FP8")
-        step = scale * global_scale
-    codes = torch.where(step[..., None] > 0, blocks / step[..., None], 0)
-    return rounded(codes, kind).flatten(-2), scale
-
-
-def shuffle(layer, x, shape=None):
-    def permuted(tensor, order):
-        return tensor.permute([order[axis] for axis in range(tensor.dim())])
-
-    x = permuted(x, layer.first_transpose)
-    sizes = dims(layer, "reshape_dims") if shape is None else shape.tolist()
-    if sizes is not None:
-        if layer.zero_is_placeholder:
-            sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
-        x = x.reshape(sizes)
-    return permuted(x, layer.second_transpose)
-
-
-def slice_(layer, x, start=None, shape=None, stride=None):
-    assert layer.mode.name == "STRICT_BOUNDS"
-    given = {"start": start, "shape": shape, "stride": stride}
-    values = (list(getattr(layer, k)) if v is None else v.tolist() for k, v in given.items())
-    for axis, (first, count, step) in enumerate(zip(*values, strict=True)):
-        x = x.index_select(axis, first + step * torch.arange(count))
-    return x
-
-
-def gather(layer, x, index):
-    if layer.mode.name == "ELEMENT":
-        return x.gather(layer.axis, index.long())
-    assert layer.mode.name == "DEFAULT" and layer.num_elementwise_dims == 0
-    return x[(slice(None),) * layer.axis + (index.long(),)]
-
-
-def axes_of(mask):
-    return [axis for axis in range(8) if mask >> axis & 1]
-
-
-def reduce(layer, x):
-    how = {"SUM": torch.sum, "AVG": torch.mean, "MAX": torch.amax, "MIN": torch.amin}
-    return how[layer.op.name](x, axes_of(layer.axes), keepdim=layer.keep_dims)
-
-
-def matrix_multiply(layer, a, b):
-    assert a.dtype == b.dtype and a.dim() == b.dim()
-    how = {"NONE": lambda t: t, "TRANSPOSE": lambda t: t.mT}
-    return how[layer.op0.name](a.float()) @ how[layer.op1.name](b.float())
-
-
-def fill(layer, shape=None, start=None, step=None):
-    assert layer.operation.name == "LINSPACE"
-    sizes = list(layer.shape) if shape is None else shape.tolist()
-    start, step = (layer.alpha if start is None else start), (layer.beta if step is None else step)
-    index = torch.stack(torch.meshgrid([torch.arange(size) for size in sizes], indexing="ij"), -1)
-    return start + (index * step).sum(-1)
-
-
-def convolution(layer, x, kernel=None, bias=None):
-    assert not any((*layer.pre_padding, *layer.post_padding)) and layer.bias.size == 0
-    if kernel is None:
-        kernel = torch.tensor(layer.kernel).view(layer.num_output_maps, -1, *layer.kernel_size_nd)
-    stride, dilation = tuple(layer.stride_nd), tuple(layer.dilation_nd)
-    return F.conv2d(x, kernel, bias, stride, 0, dilation, layer.num_groups)
-
-
-def top_k(layer, x):
-    (axis,) = axes_of(layer.axes)
-    return tuple(x.topk(layer.k, axis, largest=layer.op.name == "MAX"))
-
-
-def scatter(layer, x, index, updates):
-    if layer.mode.name == "ELEMENT":
-        return x.scatter(layer.axis, index.long(), updates)
-    return x.index_put(tuple(index.long().unbind(-1)), updates)
-
-
-def unsqueeze(layer, x, axes):
-    for axis in sorted(axis % (x.dim() + len(axes)) for axis in axes.tolist()):
-        x = x.unsqueeze(axis)
-    return x
-
-
-def activation(layer, x):
-    if layer.type.name == "SOFTPLUS":
-        return layer.alpha * F.softplus(layer.beta * x)
-    return ACTIVATIONS[layer.type.name](x)
-
-
-def elementwise(layer, a, b):
-    assert a.dim() == b.dim() and (a.dtype == b.dtype or layer.op.name == "POW")
-    return ELEMENTWISE[layer.op.name](a, b)
-
-
-ELEMENTWISE = {
-    "SUM": torch.add,
-    "SUB": torch.sub,
-    "PROD": torch.mul,
-    "DIV": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
-    "FLOOR_DIV": torch.floor_divide,
-    "POW": torch.pow,
-    "MAX": torch.maximum,
-    "MIN": torch.minimum,
-    "EQUAL": torch.eq,
-    "LESS": torch.lt,
-    "GREATER": torch.gt,
-    "AND": torch.logical_and,
-    "OR": torch.logical_or,
-    "XOR": torch.logical_xor,
-}
-UNARY = {"NOT": torch.logical_not, "RECIP": torch.reciprocal}  # the rest have torch's names
-ACTIVATIONS = {
-    "RELU": F.relu,
-    "SIGMOID": torch.sigmoid,
-    "TANH": torch.tanh,
-    "GELU_ERF": F.gelu,
-    "GELU_TANH": lambda x: F.gelu(x, approximate="tanh"),
-}
-# For each type of layer: its class, and its function of (layer, *inputs).
-LAYERS = {
-    "ACTIVATION": ("Activation", activation),
-    "CAST": ("Cast", lambda layer, x: x),
-    "CONCATENATION": ("Concatenation", lambda layer, *xs: torch.cat(xs, layer.axis)),
-    "CONSTANT": ("Constant", constant),
-    "CONVOLUTION": ("Convolution", convolution),
-    "DEQUANTIZE": ("Dequantize", lambda layer, x, scale: x * spread(layer, scale, x)),
-    "DYNAMIC_QUANTIZE": ("DynamicQuantize", dynamic_quantize),
-    "ELEMENTWISE": ("ElementWise", elementwise),
-    "FILL": ("Fill", fill),
-    "GATHER": ("Gather", gather),
-    "IDENTITY": ("Identity", lambda layer, x: x),
-    "MATRIX_MULTIPLY": ("MatrixMultiply", matrix_multiply),
-    "QUANTIZE": (
-        "Quantize",
-        lambda layer, x, scale: rounded(x.float() / spread(layer, scale, x), layer.to_type.name),
-    ),
-    "REDUCE": ("Reduce", reduce),
-    "SCATTER": ("Scatter", scatter),
-    "SELECT": ("Select", lambda layer, *xs: torch.where(*xs)),
-    "SHAPE": ("Shape", lambda layer, x: torch.tensor(x.shape)),
-    "SHUFFLE": ("Shuffle", shuffle),
-    "SLICE": ("Slice", slice_),
-    "SOFTMAX": ("SoftMax", lambda layer, x: x.softmax(*axes_of(layer.axes))),
-    "TOPK": ("TopK", top_k),
-    "UNARY": (
-        "Unary",
-        lambda layer, x: (UNARY.get(layer.op.name) or getattr(torch, layer.op.name.lower()))(x),
-    ),
-    "UNSQUEEZE": ("Unsqueeze", unsqueeze),
+CLASSES = {kind: name for kind, (name, _) in LAYERS.items()} | {
+    "CONDITION": "Condition",
+    "CONDITIONAL_OUTPUT": "IfConditionalOutput",
+    "ITERATOR": "Iterator",
+    "LOOP_OUTPUT": "LoopOutput",
+    "RECURRENCE": "Recurrence",
+    "TRIP_LIMIT": "TripLimit",
 }
 
 
@@ -259,36 +24,102 @@ def layers(trt, network):
     for index in range(network.num_layers):
         layer = network.get_layer(index)
         kind = trt.ILayer.type.fget(layer).name  # an activation has a `type` of its own
-        layer.__class__ = getattr(trt, f"I{LAYERS[kind][0]}Layer")
+        layer.__class__ = getattr(trt, f"I{CLASSES[kind]}Layer")
         yield kind, layer
 
 
-def evaluate(trt, network, *inputs):
-    """The network's outputs, for torch tensors in the order of its inputs."""
-    values = {}
+class Evaluation:
+    """One run, on torch tensors in the order of the inputs. Only what an output needs is computed."""
 
-    def define(tensor, value):
-        declared = tuple(tensor.shape)
-        assert tensor.name not in values
-        assert len(declared) == value.dim(), tensor.name
-        assert all(a in (-1, b) for a, b in zip(declared, value.shape, strict=True)), tensor.name
-        values[tensor.name] = value.to(DTYPES[tensor.dtype.name])
+    def __init__(self, trt, network, *inputs):
+        self._layers, self._makers = list(layers(trt, network)), {}
+        for kind, layer in self._layers:
+            for index in range(layer.num_outputs):
+                assert layer.get_output(index).name not in self._makers
+                self._makers[layer.get_output(index).name] = kind, layer
+        self.ran = []  # the type of each layer that ran
+        self.weight_bytes = 0  # read from constants of two axes or more
+        values = {}
+        assert len(inputs) == network.num_inputs
+        for index, value in enumerate(inputs):
+            assert value.dtype == DTYPES[network.get_input(index).dtype.name]
+            _define(values, network.get_input(index), value)
+        wanted = (network.get_output(index) for index in range(network.num_outputs))
+        self.outputs = [self._value(tensor, values) for tensor in wanted]
 
-    assert len(inputs) == network.num_inputs
-    for index, value in enumerate(inputs):
-        assert value.dtype == DTYPES[network.get_input(index).dtype.name]
-        define(network.get_input(index), value)
-    waiting = list(layers(trt, network))  # a layer may have been given an input made after it
-    while waiting:
-        later = []
-        for kind, layer in waiting:
-            sources = [layer.get_input(index) for index in range(layer.num_inputs)]
-            if any(source is not None and source.name not in values for source in sources):
-                later.append((kind, layer))
+    def _value(self, wanted, values):
+        stack = [wanted]  # a model is deeper than Python's own
+        while stack:
+            if stack[-1].name in values:
+                stack.pop()
                 continue
-            result = LAYERS[kind][1](layer, *(s and values[s.name] for s in sources))
-            for index, value in enumerate(result if isinstance(result, tuple) else (result,)):
-                define(layer.get_output(index), value)
-        assert len(later) < len(waiting)
-        waiting = later
-    return [values[network.get_output(index).name] for index in range(network.num_outputs)]
+            kind, layer = self._makers[stack[-1].name]
+            sources = [layer.get_input(index) for index in range(layer.num_inputs)]
+            if kind == "CONDITIONAL_OUTPUT":
+                self._branch(layer, values)
+            elif kind == "LOOP_OUTPUT":
+                self._loop(layer, values)
+            elif missing := [s for s in sources if s is not None and s.name not in values]:
+                stack += missing
+            else:
+                self._run(kind, layer, sources, values)
+        return values[wanted.name]
+
+    def _run(self, kind, layer, sources, values):
+        result = LAYERS[kind][1](layer, *(s and values[s.name] for s in sources))
+        for index, value in enumerate(result if isinstance(result, tuple) else (result,)):
+            _define(values, layer.get_output(index), value)
+        self.ran.append(kind)
+        for index, source in enumerate(sources):
+            if source is not None and self._is_weight(source):
+                whole = memory_of(self._makers[source.name][1]).nbytes
+                is_part = kind == "GATHER" and index == 0
+                self.weight_bytes += result.nbytes if is_part else whole
+
+    def _is_weight(self, tensor):
+        kind, _ = self._makers.get(tensor.name, (None, None))
+        return kind == "CONSTANT" and len(tensor.shape) > 1
+
+    def _parts(self, wanted, attribute, member):
+        """The layers of one type that belong to the same loop or conditional as `member`."""
+        found = (layer for kind, layer in self._layers if kind == wanted)
+        name = getattr(member, attribute).name
+        return [layer for layer in found if getattr(layer, attribute).name == name]
+
+    def _branch(self, output, values):
+        (condition,) = self._parts("CONDITION", "conditional", output)
+        taken = output.get_input(0 if self._value(condition.get_input(0), values) else 1)
+        _define(values, output.get_output(0), self._value(taken, values))
+
+    def _loop(self, output, values):
+        kinds = ("TRIP_LIMIT", "RECURRENCE", "ITERATOR", "LOOP_OUTPUT")
+        (limit,), carried, iterators, results = (self._parts(k, "loop", output) for k in kinds)
+        assert limit.kind.name == "COUNT" and not any(layer.reverse for layer in iterators)
+        count = int(self._value(limit.get_input(0), values))
+        states = [self._value(layer.get_input(0), values) for layer in carried]
+        slices = [self._value(i.get_input(0), values).unbind(i.axis) for i in iterators]
+        trips = []
+        for trip in range(count + 1):  # the last one only holds the final states
+            trips.append(inside := dict(values))
+            for layer, state in zip(carried, states, strict=True):
+                _define(inside, layer.get_output(0), state)
+            if trip < count:
+                for layer, parts in zip(iterators, slices, strict=True):
+                    _define(inside, layer.get_output(0), parts[trip])
+                states = [self._value(layer.get_input(1), inside) for layer in carried]
+        for layer in results:
+            if layer.kind.name == "LAST_VALUE":
+                value = trips[-1][layer.get_input(0).name]
+            else:
+                assert layer.kind.name == "CONCATENATE"
+                assert self._value(layer.get_input(1), values) == count
+                parts = [self._value(layer.get_input(0), inside) for inside in trips[:-1]]
+                value = torch.stack(parts, layer.axis)
+            _define(values, layer.get_output(0), value)
+
+
+def _define(values, tensor, value):
+    declared = tuple(tensor.shape)
+    assert len(declared) == value.dim(), tensor.name
+    assert all(a in (-1, b) for a, b in zip(declared, value.shape, strict=True)), tensor.name
+    values[tensor.name] = value.to(DTYPES[tensor.dtype.name])

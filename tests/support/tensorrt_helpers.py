@@ -29,8 +29,12 @@ def define(model, args, target, dynamic_shapes=None, activations=None):
     return Definition(program.prepare(traced, program.Names(), arch, compat.RTX, preferences))
 
 
+def evaluation(definition, *inputs):
+    return evaluator.Evaluation(compat.tensorrt(), definition.network, *inputs)
+
+
 def evaluate(definition, *inputs):
-    return evaluator.evaluate(compat.tensorrt(), definition.network, *inputs)
+    return evaluation(definition, *inputs).outputs
 
 
 def record_builds(monkeypatch):
@@ -58,19 +62,22 @@ class LikeReal:
             "SupportsInt": int,
             "Buffer": (bytes, memoryview),
             "tuple": tuple,
+            "IRuntimeConfig": LikeReal,
+            "IRuntimeCache": LikeReal,
         }
         signatures = re.findall(
             rf"{name}\(self: [\w.]+(.*)\) ->", getattr(self._real, name).__doc__
         )
-        required = [
-            [kinds.get(kind, ()) for kind in re.findall(r": (?:[\w.]+\.)?(\w+)(?=,|$)", signature)]
-            for signature in signatures
-        ]
+        overloads = [re.findall(r", \w+: (?:[\w.:]+[.:])?(\w+)( = )?", s) for s in signatures]
+
+        def fits(args, parameters):
+            given, left = parameters[: len(args)], parameters[len(args) :]
+            types = [kinds.get(kind, ()) for kind, _ in given]
+            is_complete = len(given) == len(args) and all(default for _, default in left)
+            return is_complete and all(map(isinstance, args, types))
 
         def call(*args):
-            assert any(
-                len(args) == len(types) and all(map(isinstance, args, types)) for types in required
-            ), f"{name}{args} fits none of {signatures}"
+            assert any(fits(args, o) for o in overloads), f"{name}{args} fits none of {signatures}"
             return self._methods[name](*args)
 
         return call
@@ -103,6 +110,7 @@ def _context(trt, definition):
         return True
 
     def execute(stream):
+        assert all(addresses[b.name] == addresses[b.alias] for b in outputs if b.alias)
         results = evaluate(definition, *(memory(b, shapes[b.name]) for b in inputs))
         for binding, result in zip(outputs, results, strict=True):
             memory(binding, result.shape).copy_(result)
@@ -117,6 +125,31 @@ def _context(trt, definition):
     )
 
 
+def _engine(trt, definition):
+    """A context compiles kernels, and counts that on the definition, unless its cache has them."""
+    kernels = bytearray()
+
+    def new_context(config):
+        if kernels != b"kernels":
+            definition.compilations = getattr(definition, "compilations", 0) + 1
+            kernels[:] = b"kernels"
+        return _context(trt, definition)
+
+    cache = LikeReal(
+        trt.IRuntimeCache,
+        serialize=lambda: memoryview(bytes(kernels)),
+        deserialize=lambda blob: kernels.extend(blob) or True,
+    )
+    config = LikeReal(
+        trt.IRuntimeConfig,
+        create_runtime_cache=lambda: cache,
+        set_runtime_cache=lambda given: given is cache,
+    )
+    return LikeReal(
+        trt.ICudaEngine, create_runtime_config=lambda: config, create_execution_context=new_context
+    )
+
+
 def pretend_the_cpu_is(target, monkeypatch):
     """Engines are really built, and the evaluator stands in for TensorRT's runtime.
 
@@ -127,17 +160,18 @@ def pretend_the_cpu_is(target, monkeypatch):
     real_runtime = trt.Runtime
 
     def deserialize(plan):
-        definition = next(d for content, d in reversed(built) if content == bytes(plan))
-        return LikeReal(trt.ICudaEngine, create_execution_context=lambda: _context(trt, definition))
+        return _engine(trt, next(d for content, d in reversed(built) if content == bytes(plan)))
 
     stream = SimpleNamespace(cuda_stream=1, wait_stream=lambda other: None)
     monkeypatch.setattr(
         trt, "Runtime", lambda log: LikeReal(real_runtime, deserialize_cuda_engine=deserialize)
     )
     monkeypatch.setattr(engine, "_gpu_for", lambda target, device: torch.device("cpu"))
+    monkeypatch.setattr(engine, "_ALIGNMENT", 64)  # of torch's tensors on the CPU
     monkeypatch.setattr(compiler, "arch_of", lambda device: arch)
     monkeypatch.setattr(export, "current_gpu", lambda: arch)
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: target)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
     return built

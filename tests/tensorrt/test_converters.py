@@ -12,6 +12,7 @@ from fp4pass.tensorrt import compat
 from tests.support import tensorrt_evaluator as evaluator
 from tests.support.helpers import random_experts, random_routing, random_weight, relative_error
 from tests.support.tensorrt_helpers import define, evaluate, needs_tensorrt
+from tests.support.tensorrt_layers import memory_of
 
 pytestmark = needs_tensorrt
 
@@ -153,7 +154,7 @@ def test_the_check_notices_a_fault_in_the_network(target, codes, scales, fault):
     layer, x = fp4pass.QuantLinear(random_weight("nvfp4", 64, 128)), torch.randn(5, 128)
     expected, definition = layer(x), check(layer, (x,), target)
     (constant,) = constants(definition, codes if fault == "nibbles" else scales)
-    memory = evaluator.memory_of(constant)
+    memory = memory_of(constant)
     if fault == "nibbles":
         memory.copy_(memory >> 4 | memory << 4)
     else:
@@ -175,12 +176,3 @@ def test_an_nvfp4_engine_is_under_45_percent_of_a_float16_one(target, input_scal
     dense = size(torch.nn.Linear(1024, 1024, bias=False).half())
     weight = random_weight("nvfp4", 1024, 1024, input_scale=input_scale)
     assert weight.data.nbytes < size(fp4pass.QuantLinear(weight)) < 0.45 * dense
-
-
-@pytest.mark.parametrize("target", ["sm120", "sm89"])
-def test_experts_stay_packed(target):
-    block = random_experts("nvfp4", 8, 512, 512)
-    args = (torch.randn(4, 512).half(), *random_routing(4, 8, 2))
-    plan = define(block, args, target).build(arch_named(target), compat.RTX, print)
-    packed = sum(buffer.nbytes for buffer in block.buffers())
-    assert packed < plan.nbytes < 1.3 * packed

@@ -6,32 +6,17 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 from torch.export import Dim
-from typer.testing import CliRunner
 
 import fp4pass
-from fp4pass import cli
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import arch_named
-from fp4pass.tensorrt import compat, support
-from tests.support.helpers import SHARED, needs_shared, random_weight, relative_error
-from tests.support.tensorrt_evaluator import E2M1
+from fp4pass.tensorrt import compat, converters, support
+from tests.support.helpers import random_weight, relative_error
 from tests.support.tensorrt_helpers import define, evaluate, needs_tensorrt, record_builds
-
-# Where inputs are quantized, only float32 is a tight check: 16-bit noise moves them a whole step.
-MODELS = [
-    ("modelopt_nvfp4_llama", "sm120", "float32", "logits_with_activation_quant"),
-    ("modelopt_nvfp4_llama", "sm89", "bfloat16", "logits_weight_only"),
-    ("modelopt_fp8_qwen3", "sm120", "float32", "logits_with_activation_quant"),
-    ("modelopt_fp8_qwen3", "sm89", "float32", "logits_with_activation_quant"),
-    ("modelopt_nvfp4_qwen3_moe", "sm120", "float32", "logits_with_activation_quant"),
-    ("modelopt_nvfp4_qwen3_moe", "sm89", "bfloat16", "logits_weight_only"),
-    ("gpt_oss_mxfp4", "sm120", "bfloat16", "logits_weight_only"),
-    ("gpt_oss_mxfp4", "sm89", "float32", "logits_weight_only"),
-]
+from tests.support.tensorrt_layers import E2M1
 
 
 class Apply(nn.Module):
@@ -44,81 +29,6 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(self.proj, x)
-
-
-def decode(definition, ids, mask, stops):
-    """The logits for `ids`, fed in pieces through the cache, which starts empty."""
-    slots = definition.program.inputs[3:]
-    past = [torch.zeros(len(ids), *slot.min_shape[1:], dtype=slot.dtype) for slot in slots]
-    positions, pieces = (mask.cumsum(1) - 1).clamp(min=0), []
-    for start, stop in zip((0, *stops), stops, strict=False):
-        step = (ids[:, start:stop], mask[:, :stop], positions[:, start:stop])
-        logits, *past = evaluate(definition, *step, *past)
-        pieces.append(logits)
-    return torch.cat(pieces, 1)
-
-
-@needs_tensorrt
-@needs_shared
-@pytest.mark.parametrize(("name", "target", "dtype", "key"), MODELS)
-def test_whole_checkpoints_build_and_decode(name, target, dtype, key, tmp_path, monkeypatch):
-    folder, path = SHARED / "checkpoints" / name, tmp_path / "model.engine"
-    built = record_builds(monkeypatch)
-    arguments = [str(folder), "--target", target, "-o", str(path), "--dtype", dtype]
-    result = CliRunner().invoke(cli.app, ["export", *arguments], catch_exceptions=False)
-    assert f"Building for {target}" in result.output and f"Wrote {path}" in result.output
-    ((plan, definition),) = built
-    assert path.read_bytes() == plan
-
-    expected = load_file(folder / "expected.safetensors")
-    ids = expected["input_ids"]
-    logits = decode(definition, ids, torch.ones_like(ids), (11, 12, 16))
-    errors = (logits - expected[key]).norm(dim=-1) / expected[key].norm(dim=-1)
-    # The median, since one input that rounds the other way moves a whole token.
-    assert errors.median() < (1e-5 if dtype == "float32" else 0.015)
-
-
-@needs_tensorrt
-@needs_shared
-def test_recurrent_layers_decode_a_token_at_a_time(tmp_path, monkeypatch):
-    folder, built = SHARED / "checkpoints/modelopt_mixed_qwen3_5", record_builds(monkeypatch)
-    model = fp4pass.load(folder, "cpu", torch.float32, activations="16bit")
-    with pytest.raises(fp4pass.Error, match=r"layer 0 is linear_attention.*max_tokens=1"):
-        fp4pass.export_tensorrt(model, (), tmp_path / "e")
-    fp4pass.export_tensorrt(model, (), tmp_path / "e", max_tokens=1)
-    expected = load_file(folder / "expected.safetensors")
-    ids = expected["input_ids"][:, :6]
-    logits = decode(built[0][1], ids, torch.ones_like(ids), range(1, 7))
-    assert relative_error(logits, expected["logits_weight_only"][:, :6]) < 1e-5
-
-
-@needs_tensorrt
-def test_a_language_model_takes_padding_and_any_size(tmp_path, monkeypatch):
-    from transformers import MistralConfig, MistralForCausalLM
-
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 50, "sliding_window": 4}
-    heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = fp4pass.quantize(MistralForCausalLM(MistralConfig(**sizes, **heads)).eval(), "mxfp4")
-    built, ids = record_builds(monkeypatch), torch.randint(50, (3, 9))
-    dims = {"input_ids": {0: Dim("batch", max=6), 1: Dim("tokens", max=32)}}
-    fp4pass.export_tensorrt(model, (ids,), tmp_path / "lm", "sm86", dims, max_cache=100)
-    assert model.config._attn_implementation == "sdpa"
-
-    inputs = json.loads((tmp_path / "lm.json").read_text())["inputs"]
-    assert [(b["name"], b["shape"], b["min_shape"], b["max_shape"]) for b in inputs] == [
-        ("input_ids", ["batch", "tokens"], [1, 1], [6, 32]),
-        ("attention_mask", ["batch", "cached + tokens"], [1, 1], [6, 132]),
-        ("position_ids", ["batch", "tokens"], [1, 1], [6, 32]),
-        ("past_key_values.0.key", ["batch", 1, "cached", 32], [1, 1, 0, 32], [6, 1, 100, 32]),
-        ("past_key_values.0.value", ["batch", 1, "cached", 32], [1, 1, 0, 32], [6, 1, 100, 32]),
-    ]
-    definition, mask = built[0][1], torch.ones_like(ids)
-    mask[1, :3] = 0
-    padded = decode(definition, ids, mask, (5, 6, 9))
-    assert relative_error(padded[0], model(ids[:1]).logits[0]) < 1e-5
-    assert relative_error(padded[1, 3:], model(ids[1:2, 3:]).logits[0]) < 1e-5
-    one_by_one = decode(definition, ids[:1], mask[:1], (1, 2, 3))
-    assert relative_error(one_by_one, padded[:1, :3]) < 1e-5
 
 
 def check_recognised(model, x, format):
@@ -164,6 +74,40 @@ def test_outputs_that_are_inputs_repeats_or_nested():
 
 
 @needs_tensorrt
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float32, torch.int64], ids=str
+)
+def test_where_keeps_its_type(dtype):
+    """Torch-TensorRT's own converter takes bfloat16 and int64 through int32."""
+    model = Apply(lambda proj, x: (torch.where(x > 0, x, x[0] * 3), x.masked_fill(x < 0, 7)))
+    x = (torch.randn(3, 32) * (1 if dtype.is_floating_point else 2**40)).to(dtype)
+    assert all(map(torch.equal, evaluate(define(model, (x,), "sm120"), x), model(x)))
+
+
+@needs_tensorrt
+def test_a_converter_that_turns_fractions_into_integers_is_refused(monkeypatch):
+    monkeypatch.setattr(converters, "_NARROWED", ())
+    model, x = Apply(lambda proj, x: torch.where(x > 0, x, x * 3)), torch.randn(3, 32).bfloat16()
+    with pytest.raises(fp4pass.Error, match=r"would compute aten\.where\.self in integers"):
+        define(model, (x,), "sm120")
+
+
+@needs_tensorrt
+def test_integers_divide_into_fractions():
+    model, x = Apply(lambda proj, x: (x / 4, x / (x.abs() + 1), 1 / (x + 9))), torch.arange(-4, 8)
+    for pair in zip(evaluate(define(model, (x,), "sm120"), x), model(x), strict=True):
+        torch.testing.assert_close(*pair)
+
+
+@needs_tensorrt
+def test_slices_from_the_end_of_an_axis_that_varies():
+    model = Apply(lambda proj, x: (x[:, -2:], torch.cat([x, x], 1)[:, -x.shape[1] :] + x))
+    shapes = [{0: Dim("batch", max=4), 1: Dim("tokens", min=3, max=9)}]
+    definition, x = define(model, (torch.randn(2, 5, 8),), "sm120", shapes), torch.randn(3, 7, 8)
+    assert all(map(torch.equal, evaluate(definition, x), model(x)))
+
+
+@needs_tensorrt
 def test_the_report_says_what_each_layer_became(tmp_path):
     def layer(target, **options):
         model, x = Apply(input_scale=0.002), torch.randn(3, 32)
@@ -192,6 +136,8 @@ def test_the_report_says_what_each_layer_became(tmp_path):
         (Apply(lambda p, x: p(x) if x.sum() > 0 else x), {}, "could not be traced"),
         (Apply(), {"dynamic_shapes": [{0: Dim("rows")}]}, "upper bound for axis 0 of x"),
         (Apply(), {"max_batch": 2}, "only for causal language models"),
+        (Apply(), {"static_cache": True}, "static_cache: only for causal language models"),
+        (nn.Linear(32, 8), {"target": "sm75"}, "needs a float32 GEMM.*lacks on sm75; use float16"),
         (Apply(), {"activations": "fp2"}, "activations must be one of"),
         (torch.relu, {}, "takes a torch.nn.Module"),
     ],

@@ -1,7 +1,10 @@
 """The files of an engine, which every later release must be able to open."""
 
 import json
+import multiprocessing
 import os
+import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -46,13 +49,25 @@ def test_version_1_is_written(tmp_path):
     assert json.loads((tmp_path / "m.engine.json").read_text()) == json.loads(VERSION_1)
 
 
+def test_an_alias_makes_it_version_2(tmp_path):
+    """A reader of version 1 would give that output memory of its own."""
+    output = {"name": "y", "dtype": "bfloat16", "shape": ["x.0", 64], "alias": "x"}
+    path = stored(tmp_path, manifest_version=2, outputs=[output])
+    written = manifest.manifest_path(path).read_text()
+    meaning = replace(MEANING, outputs=[Binding("y", torch.bfloat16, ("x.0", 64), alias="x")])
+    assert manifest.load(path) == (b"abc", meaning)
+    manifest.save(path, memoryview(b"abc"), meaning)
+    assert json.loads(manifest.manifest_path(path).read_text()) == json.loads(written)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"manifest_version": 2}, "newer fp4pass"),
+        ({"manifest_version": 3}, "newer fp4pass"),
         ({"engine": b"abd"}, "is not the engine that its manifest describes"),
         ({"inputs": [{"name": "x"}]}, "not an engine's manifest"),
         ({"outputs": [{"name": "y", "dtype": "nn", "shape": []}]}, "'nn' is not a type"),
+        ({"outputs": [{"name": "y", "dtype": "int8", "shape": [], "alias": "z"}]}, "not an input"),
         ({"runtime": "os"}, "'os' is not a TensorRT"),
     ],
 )
@@ -91,3 +106,25 @@ def test_a_path_that_cannot_be_written_is_refused_early(tmp_path):
     for path in (tmp_path, stored(tmp_path) / "below a file"):
         with pytest.raises(fp4pass.Error, match="cannot write"):
             manifest.check_writable(path)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_killed_export_s_files_are_removed_and_a_running_one_s_are_not(tmp_path):
+    context, path = multiprocessing.get_context("fork"), stored(tmp_path)
+    (tmp_path / ".fp4pass-notes").touch()
+    before, is_writing = set(tmp_path.iterdir()), context.Event()
+
+    def export_slowly():
+        os.fsync = lambda descriptor: (is_writing.set(), time.sleep(60))
+        manifest.save(path, memoryview(b"new"), MEANING)
+
+    export = context.Process(target=export_slowly, daemon=True)
+    export.start()
+    assert is_writing.wait(60)
+    during = set(tmp_path.iterdir())
+    manifest.check_writable(tmp_path / "other.engine")
+    assert set(tmp_path.iterdir()) == during > before
+    export.kill()
+    export.join()
+    manifest.check_writable(tmp_path / "other.engine")
+    assert set(tmp_path.iterdir()) == before and manifest.load(path)[0] == b"abc"

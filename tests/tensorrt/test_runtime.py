@@ -4,6 +4,7 @@ Only the test marked `gpu` executes one. The others use `pretend_the_cpu_is`.
 """
 
 import gc
+import threading
 
 import pytest
 import torch
@@ -13,9 +14,11 @@ from typer.testing import CliRunner
 
 import fp4pass
 from fp4pass import cli
-from fp4pass.tensorrt import compat, engine, projection
+from fp4pass.tensorrt import compat, engine, experts, messages, projection, recurrence
 from fp4pass.tensorrt.manifest import Binding
+from fp4pass.tensorrt.network import Network
 from fp4pass.tensorrt.selftest import self_test
+from tests.support.checkpoints import tiny_model
 from tests.support.helpers import random_weight, relative_error
 from tests.support.tensorrt_helpers import needs_tensorrt, pretend_the_cpu_is
 
@@ -39,6 +42,15 @@ def compiled(model, **kwargs):
 def assert_same(actual, expected):
     for pair in zip(actual, expected, strict=True):
         assert relative_error(*pair) < 1e-6
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    """An engine stores its kernels as it goes, so it must go while the CPU still pretends."""
+    monkeypatch.setenv("FP4PASS_CACHE_DIR", str(tmp_path / "cache"))
+    yield
+    torch.compiler.reset()
+    gc.collect()
 
 
 @pytest.fixture
@@ -77,6 +89,60 @@ def test_named_sizes_must_agree():
         bind((2, 3), (1, 4), (2, 7))
     with pytest.raises(fp4pass.Error, match=r"b \+ c must be 7 long, not 3"):
         bind((2, 3), (2, 4), (2, 3))
+
+
+def test_a_static_cache_is_updated_in_the_caller_s_memory(built, tmp_path):
+    model, ids = fp4pass.quantize(tiny_model("llama"), "mxfp4"), torch.randint(50, (2, 6))
+    limits = {"max_tokens": 4, "max_cache": 12}
+    fp4pass.export_tensorrt(model, (), tmp_path / "e", static_cache=True, **limits)
+    loaded = fp4pass.load_tensorrt(tmp_path / "e")
+    assert [b.alias for b in loaded.outputs[1:]] == [b.name for b in loaded.inputs[3:]]
+    cache = [torch.zeros(2, *b.shape[1:]) for b in loaded.inputs[3:]]
+
+    def step(start, stop, cache):
+        positions, mask = torch.arange(start, stop).expand(2, -1), ids.new_ones(2, stop)
+        return loaded(ids[:, start:stop], mask, positions, *cache)
+
+    first, *returned = step(0, 4, cache)
+    assert all(a is b and b[:, :, :4].all() for a, b in zip(returned, cache, strict=True))
+    logits = torch.cat([first, step(4, 5, cache)[0], step(5, 6, cache)[0]], 1)
+    assert relative_error(logits, model(ids).logits) < 1e-5
+    with pytest.raises(fp4pass.Error, match=r"0\.key is updated in place, so it must be contig"):
+        step(0, 4, [cache[0].mT.contiguous().mT, *cache[1:]])
+    with pytest.raises(fp4pass.Error, match=r"cached \+ tokens must be at least 4 long, not 3"):
+        loaded(ids[:, :4], ids.new_ones(2, 3), ids[:, :4], *cache)
+
+
+def test_an_error_that_is_only_logged_is_raised(built, tmp_path, monkeypatch):
+    layer, x, trt = Block().proj, torch.randn(3, 32), compat.tensorrt()
+    fp4pass.export_tensorrt(layer, x, tmp_path / "e")
+    loaded = fp4pass.load_tensorrt(tmp_path / "e")
+
+    def launch(stream):
+        report = trt.ILogger.ERROR, "a kernel did not compile"
+        worker = threading.Thread(target=messages.logger(trt).log, args=report)
+        worker.start()
+        worker.join()
+        return True
+
+    with monkeypatch.context() as patch:
+        patch.setitem(loaded._context._methods, "execute_async_v3", launch)
+        with pytest.raises(fp4pass.Error, match=r"run the engine \(a kernel did not compile\)"):
+            loaded(x)
+    assert_same([loaded(x)], [layer(x)])
+
+
+def test_the_runtime_s_kernels_are_kept_on_disk(built, tmp_path):
+    fp4pass.export_tensorrt(Block().proj, torch.randn(3, 32), tmp_path / "e")
+    ((_, definition),) = built
+    for _ in range(2):
+        fp4pass.load_tensorrt(tmp_path / "e")
+    assert definition.compilations == 1
+    gc.collect()
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    fp4pass.load_tensorrt(tmp_path / "e")
+    assert definition.compilations == 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
@@ -181,6 +247,32 @@ def test_the_self_test_passes_a_right_network(target, monkeypatch):
     pretend_the_cpu_is(target, monkeypatch)
     outcome = self_test()
     assert outcome.status == "passed", outcome.detail
+    assert "attention" in outcome.detail and ("delta rule" in outcome.detail) == (target != "sm75")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (experts, "gathered"),
+        (experts, "every"),
+        (recurrence, "_invert"),
+        (Network, "attention"),
+        (Network, "update_cache"),
+    ],
+)
+def test_the_self_test_fails_a_fault_in_each_form(owner, name, built, monkeypatch):
+    right = getattr(owner, name)
+
+    def wrong(net, first, second=None, *rest):
+        if second is None:
+            return right(net, net.mul(first, 3.0))
+        if name == "update_cache":
+            return right(net, first, net.mul(second, 1.1), *rest)
+        return right(net, net.mul(first, 1.1), second, *rest)
+
+    monkeypatch.setattr(owner, name, wrong)
+    outcome = self_test()
+    assert outcome.status == "failed" and "differs from the reference" in outcome.detail
 
 
 def test_the_doctor_fails_a_wrong_scale(built, monkeypatch):
