@@ -36,7 +36,7 @@ def test_a_linear_is_not_moved_above_a_write(name, tracer):
 
 @both_tracers
 def test_an_op_that_declares_its_writes_hinders_nothing_else(tracer):
-    model = between_two_linears(lambda x: step(F.dropout(x, 0.1, training=False), x.cos()))
+    model = between_two_linears(lambda x: step(F.dropout(x[0], 0.1, training=False), x[0].cos()))
     assert fused(check(model, X, tracer=tracer, fusions="all")) == [("ab", "shared_input")]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.export.passes import move_to_device_pass
 
 from tests.stored import record
@@ -62,8 +63,15 @@ def test_pickled_layers(release, expected):
 
 def test_a_pickled_model(release, expected):
     model = torch.load(release / "model.pt", weights_only=False)
-    assert relative_error(checkpoints.logits(model), expected["model"]) < 1e-5
     assert model.hf_quantizer.is_compileable
+    layers = checkpoints.packed_layers(model)
+    if not transformers.__version__.startswith("5.17."):
+        # Its own modules run only in the release that pickled them, so ours move to new ones.
+        state, model = model.state_dict(), checkpoints.tiny_model("mixtral", hidden_size=32)
+        for name, layer in layers.items():
+            model.set_submodule(name, layer)
+        model.load_state_dict(state)
+    assert layers and relative_error(checkpoints.logits(model), expected["model"]) < 1e-5
 
 
 @pytest.mark.quick
