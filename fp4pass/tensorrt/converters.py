@@ -22,7 +22,7 @@ from fp4pass.tensorrt.projection import project
 
 # It hides a key as well as the type's least value does, and stays finite when a kernel scales it.
 _MASKED = -(2.0**15)
-_NARROWED = (torch.bfloat16, torch.int64)  # to int32, by Torch-TensorRT's own `where`
+_NARROWED = (torch.bfloat16, torch.int64)  # to int32, by the `where` of Torch-TensorRT 2.11
 
 
 @functools.cache

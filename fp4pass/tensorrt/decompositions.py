@@ -50,12 +50,14 @@ def _slice(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: in
     return aten.slice(x, dim, start, end, step)
 
 
-def _slice_scatter(x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Writing all of a tensor leaves the source. Their rule fails on a size that varies."""
-    if all(statically_known_true(a == b) for a, b in zip(x.shape, source.shape, strict=True)):
+def _slice_scatter(
+    x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    """Torch-TensorRT's rule, and the converter of later releases, fail on sizes that vary."""
+    if statically_known_true(x.shape[dim] == source.shape[dim]):
         return source.clone()
-    theirs = compat.torch_tensorrt().lowering.get_decompositions()[aten.slice_scatter.default]
-    return theirs(x, source, *args, **kwargs)
+    index = aten.slice(torch.arange(x.shape[dim], device=x.device), 0, start, end, step)
+    return _index_copy(x, dim, index, source)
 
 
 def decompose(exported: ExportedProgram) -> ExportedProgram:

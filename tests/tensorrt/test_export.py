@@ -13,7 +13,8 @@ import fp4pass
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import arch_named
-from fp4pass.tensorrt import compat, converters, support
+from fp4pass.tensorrt import compat, support
+from fp4pass.tensorrt.network import Network
 from tests.support.helpers import random_weight, relative_error
 from tests.support.tensorrt_helpers import define, evaluate, needs_tensorrt, record_builds
 from tests.support.tensorrt_layers import E2M1
@@ -86,7 +87,7 @@ def test_where_keeps_its_type(dtype):
 
 @needs_tensorrt
 def test_a_converter_that_turns_fractions_into_integers_is_refused(monkeypatch):
-    monkeypatch.setattr(converters, "_NARROWED", ())
+    monkeypatch.setattr(Network, "where", lambda net, condition, x, other: net.cast(x, "INT32"))
     model, x = Apply(lambda proj, x: torch.where(x > 0, x, x * 3)), torch.randn(3, 32).bfloat16()
     with pytest.raises(fp4pass.Error, match=r"would compute aten\.where\.self in integers"):
         define(model, (x,), "sm120")
@@ -97,6 +98,19 @@ def test_integers_divide_into_fractions():
     model, x = Apply(lambda proj, x: (x / 4, x / (x.abs() + 1), 1 / (x + 9))), torch.arange(-4, 8)
     for pair in zip(evaluate(define(model, (x,), "sm120"), x), model(x), strict=True):
         torch.testing.assert_close(*pair)
+
+
+@needs_tensorrt
+def test_writes_to_slices_where_sizes_vary():
+    def written(proj, x):
+        y = x.clone()
+        y[..., 1::3] = x[..., :3] * 2
+        y[:, 1:] = y[:, :-1] + 1
+        return y
+
+    model, shapes = Apply(written), [{0: Dim("batch", max=4), 1: Dim("tokens", min=3, max=9)}]
+    definition, x = define(model, (torch.randn(2, 5, 8),), "sm120", shapes), torch.randn(3, 7, 8)
+    assert torch.equal(evaluate(definition, x)[0], model(x))
 
 
 @needs_tensorrt
