@@ -6,7 +6,7 @@ by running it: at its traced shape, from tiny inputs to infinity, and on NaN.
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -108,11 +108,15 @@ def _identify(piece: slices.Slice, x: int, format: Format) -> _Guess | None:
 
     def find() -> _Guess | None:
         left, module = guesses, piece.traced()
-        error = _rounding_error(module)
+        everything = list(module.graph.nodes)
+        codes = nodes.nodes_in(module.graph.output_node().args)[0]
+        # A static scale is taken as it is, so it must be the very one that the codes came from.
+        static, dynamic = map(_rounding_error, (nodes.nearby(codes, len(everything)), everything))
+        errors = {guess: dynamic if guess.scalar is None else static for guess in guesses}
         for values, outputs in _trials(module, piece, x):
             decoded = decode_input(outputs[0], outputs[1], format.name, torch.float32)
             values = values.float().reshape(decoded.shape)
-            left = [guess for guess in left if _agrees(guess, values, decoded, outputs, error)]
+            left = [g for g in left if _agrees(g, values, decoded, outputs, errors[g])]
             if not left:
                 return None
         return left[0]
@@ -120,12 +124,12 @@ def _identify(piece: slices.Slice, x: int, format: Format) -> _Guess | None:
     return answers.get(("quantizer", piece.key, x, format), find)
 
 
-def _rounding_error(module: fx.GraphModule) -> tuple[float, float]:
+def _rounding_error(arithmetic: Iterable[Node]) -> tuple[float, float]:
     """The relative and absolute error that a quantizer's own arithmetic may add to a value.
 
     That is four roundings in its narrowest dtype, one of them of a scale that may be subnormal.
     """
-    rounded = [n for n in module.graph.nodes if op_name(n) in _ROUNDING and is_float(n)]
+    rounded = [n for n in arithmetic if op_name(n) in _ROUNDING and is_float(n)]
     limits = [torch.finfo(dtype) for dtype in {torch.float32, *map(nodes.dtype_of, rounded)}]
     relative = max(2.0**-19, *(2 * each.eps for each in limits))
     return relative, max(codec.E4M3_MAX * each.tiny * each.eps for each in limits)

@@ -150,6 +150,17 @@ def test_the_quantizer_of_an_expanded_input_is_kept(tracer):
     assert found.layers == [("linear", "fp8_tensor")] and "decode_input" in found.ops
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_static_scale_that_is_rounded_only_after_it_divides_is_kept(dtype):
+    def quantize(m, x):
+        return static(m, x)[0], m.input_scale.to(dtype).float()
+
+    model, w = fp8_linear("fp8_tensor", quantize)
+    a, scale = quantize(model, X.view(-1, K))
+    found = check(model, X, expected=expected_of(a.float() * scale, w), **EXACT)
+    assert "decode_input" in found.ops
+
+
 def nvfp4_forward(m, x):
     x = x.view(-1, K)
     factor = m.input_scale if m.static else x.abs().max() / (6 * 448)
