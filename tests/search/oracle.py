@@ -21,6 +21,7 @@ aten = torch.ops.aten
 ROUNDED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LONGEST_SUM = 256  # terms, whose roundings add up to the square root of that
 MARGIN = 2  # over the furthest sample, since the samples are few
+GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 UNDECLARED_WRITERS = (aten.native_batch_norm.default,)
 
 
@@ -101,7 +102,7 @@ class Shadows(TorchDispatchMode):
         if func == aten._scaled_dot_product_flash_attention_for_cpu.default:
             # A query that is not finite makes the formula NaN, where this kernel can give zeros.
             self._view(outputs[0]).add_((0 * samples[id(args[0])]).sum(-1, keepdim=True))
-        if func == aten._grouped_mm.default and _has_falling_offsets(*args, **kwargs):
+        if func.name() in GROUPED and _has_falling_offsets(*args, **kwargs):
             self._view(outputs[0]).fill_(torch.nan)
 
     def _gelu_noise(self, output):
@@ -163,7 +164,7 @@ class Shadows(TorchDispatchMode):
 
 
 def _has_falling_offsets(a, b, offs=None, *_, **__):
-    """torch asks for rising ones. Its CPU kernel reads any others as Python's slices would."""
+    """Both ops ask for cumulative counts. On the CPU, they read others as Python's slices would."""
     return offs is not None and bool((offs.diff(prepend=offs.new_zeros(1)) < 0).any())
 
 
