@@ -69,6 +69,8 @@ def choose(
             rejected[name] = "not in allowed_backends"
         elif name == "reference" and allowed_backends is None and candidates:
             rejected[name] = "expands the weights on every call; only a last resort"
+        elif offers[0].caveat and allowed_backends is None:
+            rejected[name] = f"{offers[0].caveat}; name it in allowed_backends to accept that"
         else:
             candidates += [_Candidate(name, o, _fast_from(o, problem.layout)) for o in offers]
     if not candidates:

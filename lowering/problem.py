@@ -124,6 +124,8 @@ class Offer:
     widens: bool = False
     by_columns: bool = False  # it reads the block scales of an FP8 input in column-major order
     kernels: tuple[tuple[int, str], ...] = ()  # if it has several: each one's first tokens and name
+    # How it is less precise than the op's definition. It then serves only where it is named.
+    caveat: str = ""
 
 
 Refusal = str  # a sentence, with the numbers in it

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -21,6 +22,7 @@ from fp4pass.kernels.errors import Error
 VLLM = "0.35"
 _GET_VLLM = f"pip install --no-deps 'vllm=={VLLM}.*' (which keeps your torch)"
 _GET_FLASHINFER = "pip install --upgrade flashinfer-python"
+_GET_NVCC = "install the CUDA toolkit, or point CUDA_HOME at it"
 _MARLIN_LIBRARIES = ("_C_stable_libtorch.abi3.so", "_moe_C_stable_libtorch.abi3.so")
 
 
@@ -38,9 +40,23 @@ def _folder(package: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def _has_nvcc() -> bool:
-    homes = (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda")
-    return bool(shutil.which("nvcc")) or any(Path(h, "bin/nvcc").exists() for h in homes if h)
+def _nvcc() -> Path:
+    """The nvcc that FlashInfer and DeepGEMM run. Neither looks further if it is not there."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if not home and (on_path := shutil.which("nvcc")):
+        home = str(Path(on_path).parent.parent)
+    return Path(home or "/usr/local/cuda", "bin/nvcc")
+
+
+@functools.cache
+def _nvcc_release(nvcc: Path) -> tuple[int, int] | None:
+    """None if it is missing or does not run."""
+    try:
+        output = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        return None
+    found = re.search(r"release (\d+)\.(\d+)", output)
+    return (int(found[1]), int(found[2])) if found else None
 
 
 def _deepgemm_folder() -> Path | None:
@@ -66,16 +82,30 @@ def _cutlass_fault() -> str | None:
         return f"FlashInfer is not installed; {_GET_FLASHINFER}"
     if _release(version) < (0, 7):
         return f"FlashInfer {version} is older than 0.7; {_GET_FLASHINFER}"
-    if not _has_nvcc() and _version("flashinfer-jit-cache") is None:
-        return "FlashInfer builds its kernels with nvcc; install the CUDA toolkit or set CUDA_HOME"
+    if _version("flashinfer-jit-cache"):
+        return None
+    if _nvcc_release(_nvcc()) is None:
+        return f"FlashInfer builds its kernels with {_nvcc()}, which does not run; {_GET_NVCC}"
+    if shutil.which("ninja") is None:
+        return (
+            "FlashInfer builds its kernels with ninja, which is not on PATH; "
+            "activate the virtual environment, or pip install ninja"
+        )
     return None
 
 
 def _deepgemm_fault() -> str | None:
-    if _deepgemm_folder() is None:
+    if (folder := _deepgemm_folder()) is None:
         return f"DeepGEMM is not installed; vLLM brings one: {_GET_VLLM}"
-    if not _has_nvcc():
-        return "DeepGEMM builds its kernels with nvcc; install the CUDA toolkit or set CUDA_HOME"
+    named = os.environ.get("DG_JIT_NVCC_COMPILER") or os.environ.get("DJ_JIT_NVCC_COMPILER")
+    nvcc = Path(named) if named else _nvcc()
+    if (release := _nvcc_release(nvcc)) is None:
+        return f"DeepGEMM builds its kernels with {nvcc}, which does not run; {_GET_NVCC}"
+    if release < (12, 9) and folder != _folder("deep_gemm"):
+        return (
+            f"vLLM's DeepGEMM needs nvcc 12.9, but {nvcc} is {release[0]}.{release[1]}; "
+            "point CUDA_HOME at a newer CUDA toolkit"
+        )
     return None
 
 
@@ -91,6 +121,12 @@ def marlin_ptx() -> tuple[int, int]:
     if cuda := re.search(r"cu(\d+)(\d)", build):
         return int(cuda[1]), int(cuda[2])
     return (0, 0) if build else (13, 2)  # a local build is made for the GPU at hand
+
+
+def flashinfer_nvcc() -> tuple[int, int] | None:
+    """The release of the nvcc that FlashInfer would build its kernels with, if it builds any."""
+    builds = _version("flashinfer-python") and not _version("flashinfer-jit-cache")
+    return _nvcc_release(_nvcc()) if builds else None
 
 
 def deepgemm_has_sm120() -> bool:
@@ -132,6 +168,8 @@ def _attempt(backend: str) -> tuple[Any, str | None]:
         return loader(), None
     except Exception as error:  # a binary built for another torch or driver can raise anything
         cause = " ".join(str(error.__cause__ or error).split())[:200]
+        if runtime := re.search(r"libcudart\.so\.(\d+): cannot open", cause):
+            remedy = f"it was built for CUDA {runtime[1]}, so install torch for that CUDA"
         return None, f"its library does not load ({cause}); {remedy}"
 
 

@@ -6,6 +6,7 @@ SM100 has, and SM110 runs no binary built for either.
 
 import functools
 import re
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +93,11 @@ def arch_of(device: torch.device) -> Arch:
         raise Error(
             f"tensors on {device} are on neither the CPU nor an NVIDIA GPU; "
             "to plan for one, pass a target such as 'sm90'"
+        )
+    if sys.platform != "linux":
+        raise Error(
+            "fp4pass's GPU kernels run only on Linux; on Windows, use WSL 2, or hide the GPU "
+            "with CUDA_VISIBLE_DEVICES=-1 to run on the CPU"
         )
     major, minor = torch.cuda.get_device_capability(device)
     return arch_named(f"sm{major}{minor}")

@@ -5,6 +5,8 @@ import importlib.util
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
+
 from fp4pass.kernels.runtime import driver, nvrtc
 from fp4pass.lowering import providers
 
@@ -22,6 +24,7 @@ def show(version: Version) -> str:
 class Toolchain:
     """The versions of a machine's tools; None if one is missing. By default all are current."""
 
+    torch: Version = (2, 16)
     triton: Version | None = (3, 9)
     ptxas: Version | None = (13, 4)  # the newest that Triton assembles with
     nvrtc: Version | None = (13, 4)
@@ -29,6 +32,7 @@ class Toolchain:
     faults: tuple[tuple[str, str], ...] = ()  # backends whose provider is unfit, and why
     marlin_ptx: Version = (13, 2)
     deepgemm_has_sm120: bool = True
+    flashinfer_nvcc: Version | None = (13, 4)  # None also if its kernels come prebuilt
 
     def fault(self, backend: str) -> str | None:
         return dict(self.faults).get(backend)
@@ -61,6 +65,7 @@ def installed_toolchain() -> Toolchain:
         version = _parse(triton.__version__)
         ptxas = _parse(triton.knobs.nvidia.ptxas_blackwell.version)
     return Toolchain(
+        torch=_parse(torch.__version__),
         triton=version,
         ptxas=ptxas,
         nvrtc=nvrtc.version(),
@@ -68,4 +73,5 @@ def installed_toolchain() -> Toolchain:
         faults=tuple(providers.faults().items()),
         marlin_ptx=providers.marlin_ptx(),
         deepgemm_has_sm120=providers.deepgemm_has_sm120(),
+        flashinfer_nvcc=providers.flashinfer_nvcc(),
     )

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 from array import array
 from collections.abc import Iterator, Sequence
@@ -30,8 +31,8 @@ def _call(name: str, *args: Any) -> Any:
 
 
 def version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports; None on a machine without a GPU."""
-    if not torch.cuda.is_available() or torch.version.cuda is None:
+    """The newest CUDA that the driver supports; None without a GPU that we can run kernels on."""
+    if sys.platform != "linux" or not torch.cuda.is_available() or torch.version.cuda is None:
         return None
     number = _call("cuDriverGetVersion")
     return number // 1000, number % 1000 // 10

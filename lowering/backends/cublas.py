@@ -35,6 +35,7 @@ from fp4pass.lowering.problem import (
     refuse_widths,
 )
 from fp4pass.lowering.targets import Arch, Target
+from fp4pass.lowering.toolchain import show
 
 _EXECUTED = ("sm90",)
 _BLACKWELL = "sm100 sm103 sm107 sm120 sm121"  # torch is not known to serve sm110 but per tensor
@@ -66,6 +67,13 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         return "takes experts only as fp8_channel with per-token scales, in bfloat16 on sm90"
     if format.name == "fp8_block" and (target.toolchain.nvrtc or (0, 0)) < (12, 9):
         return "block scales need torch for CUDA 12.9 or later"
+    by_rows = (format, scheme) != (FP8_TENSOR, "fp8_tensor") or problem.global_scale
+    if by_rows and arch.name == "sm89" and target.toolchain.torch < (2, 12):
+        # It always clears its workspace on the default stream (pytorch issue 177651).
+        return (
+            f"torch {show(target.toolchain.torch)}'s row-wise FP8 kernel for sm89 can hang on a "
+            "side stream or in a CUDA graph; upgrade to torch 2.12"
+        )
     if format.name == "mxfp4" and problem.dtype != torch.bfloat16:
         return "takes mxfp4 only with bfloat16 activations"
     if format.block_k and problem.global_scale not in ("", "tensor" if format == NVFP4 else ""):

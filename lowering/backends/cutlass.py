@@ -26,6 +26,7 @@ from fp4pass.lowering.problem import (
     refuse_widths,
 )
 from fp4pass.lowering.targets import Arch, Target
+from fp4pass.lowering.toolchain import show
 
 # (activation, gated): FlashInfer's name for it
 _ACTIVATIONS = {
@@ -46,12 +47,23 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     refusal = (
         _refuse_linear(problem, target) if problem.op == "linear" else _refuse_experts(problem)
     )
-    if refusal := refusal or target.toolchain.fault("cutlass"):
+    if refusal := refusal or target.toolchain.fault("cutlass") or _refuse_nvcc(target):
         return refusal
     scheme = "nvfp4" if format == NVFP4 else "mxfp8"
     # Converting on each call reads and writes the scales of a linear, but all weights of experts.
     layout = "tiled" if problem.op == "linear" else "cutlass"
     return [Offer(scheme, evidence(arch), layout=layout, converts_from=problem.tokens_for(128))]
+
+
+def _refuse_nvcc(target: Target) -> Refusal | None:
+    arch, nvcc = target.arch, target.toolchain.flashinfer_nvcc
+    needed = (12, 9) if arch.name == "sm107" else arch.min_cuda  # which it can build as sm_100f
+    if nvcc is None or nvcc >= needed:
+        return None
+    return (
+        f"FlashInfer needs nvcc {show(needed)} for {arch.name}, but has {show(nvcc)}; "
+        "point CUDA_HOME at a newer CUDA toolkit"
+    )
 
 
 def _refuse_linear(problem: Problem, target: Target) -> Refusal | None:
@@ -76,15 +88,16 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     static = inputs.static_scale(x, scheme, [weight])
     assert static is not None
     data, scale, _ = inputs.quantize(x, scheme, static, order="tiles")
-    product = providers.library("cutlass").mm_fp4(
-        a=data,
-        b=weight.data.contiguous().T,
-        a_descale=_as_matrix(scale),
-        b_descale=_as_matrix(weight.scale).T,
-        alpha=(static * _factor(weight)).reshape(1),
-        out_dtype=x.dtype,
-        backend="cutlass",
-    )
+    with torch.cuda.device_of(x):  # it launches on the current device
+        product = providers.library("cutlass").mm_fp4(
+            a=data,
+            b=weight.data.contiguous().T,
+            a_descale=_as_matrix(scale),
+            b_descale=_as_matrix(weight.scale).T,
+            alpha=(static * _factor(weight)).reshape(1),
+            out_dtype=x.dtype,
+            backend="cutlass",
+        )
     return epilogue.finish([product], [weight._replace(global_scale=None)])
 
 
@@ -129,12 +142,24 @@ def _biases(block: Experts, ratio: Tensor | float, dtype: torch.dtype) -> dict[s
     return {"fc1_expert_biases": first.to(dtype), "fc2_expert_biases": second.to(dtype)}
 
 
+def _routing(ids: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The routing as FlashInfer takes it: -1 for no expert, and no expert twice for one token.
+
+    Its sort for large batches keeps only the first slot that names an expert, and its sum then
+    reads memory that was never written for the others. So their weights go to the first.
+    """
+    same = ids[:, :, None] == ids[:, None, :]
+    used = (ids >= 0) & (ids < count) & ~same.tril(-1).any(-1)
+    merged = torch.where(same & used[:, :, None], weights[:, None, :].float(), 0).sum(-1)
+    return torch.where(used, ids, -1).int().contiguous(), merged.contiguous()
+
+
 def experts(
     hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
 ) -> Tensor:
     library, up, down = providers.library("cutlass"), block.first[0], block.down
     x = F.pad(hidden, (0, -hidden.shape[1] % 128)).contiguous()
-    ones = torch.ones(block.num_experts, device=x.device)
+    ones = torch.ones(block.num_experts, dtype=torch.float32, device=x.device)
     extra: dict[str, Any] = {}
     if scheme == "nvfp4":
         scales, ratio = _nvfp4_scales(block)
@@ -146,12 +171,12 @@ def experts(
     if block.activation == "swiglu_oss":
         extra.update(swiglu_alpha=OSS_ALPHA * ones, swiglu_beta=ones, swiglu_limit=OSS_LIMIT * ones)
     name = _ACTIVATIONS[block.activation, block.gate is not None]
-    routed = (ids >= 0) & (ids < block.num_experts)
+    ids, weights = _routing(ids, weights, block.num_experts)
     out = hidden.new_empty(x.shape)
     library.fused_moe.cutlass_fused_moe(
         input=x,
-        token_selected_experts=torch.where(routed, ids, -1).int().contiguous(),  # it skips those
-        token_final_scales=torch.where(routed, weights, 0).float().contiguous(),
+        token_selected_experts=ids,
+        token_final_scales=weights,
         fc1_expert_weights=up.data.view(torch.int64),
         fc2_expert_weights=down.data.view(torch.int64),
         output_dtype=hidden.dtype,

@@ -50,7 +50,10 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
         )
     if refusal := tools.refuse_triton(arch):  # which sorts the tokens and adds the biases
         return refusal
-    return emulation.offers(Offer("16bit", evidence(arch, _EXECUTED), layout="marlin"), problem)
+    sums_in_float16 = arch.name == "sm75" and problem.format.bits == 8
+    caveat = "sums FP8 layers in float16 on sm75, which can overflow" if sums_in_float16 else ""
+    offer = Offer("16bit", evidence(arch, _EXECUTED), layout="marlin", caveat=caveat)
+    return emulation.offers(offer, problem)
 
 
 # (weight data, block scales, global scale, locks) -> product
@@ -68,7 +71,8 @@ def _multiply(gemm: _Gemm, weight: Projection, dtype: torch.dtype) -> tuple[Tens
         return gemm(weight.data, weight.scale[0].view(torch.float8_e8m0fnu), None, locks), weight
     if weight.format == NVFP4:
         factor = weight.global_scale
-        factor = torch.ones(weight.data.shape[:-2], device=device) if factor is None else factor
+        if factor is None:
+            factor = torch.ones(weight.data.shape[:-2], dtype=torch.float32, device=device)
         first, *rest = (
             gemm(weight.data, plane, factor.reshape(-1) * (share * 2.0 ** (bias - 8)), locks)
             for plane, share in zip(

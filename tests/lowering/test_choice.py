@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp4pass
-from fp4pass.lowering import emulation, providers
+from fp4pass.lowering import emulation
 from fp4pass.lowering.advice import advise, best_layout
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.choice import ACTIVATION_MODES, choose
@@ -26,7 +26,7 @@ from tests.support.helpers import (
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PROVIDERS = ("marlin", "cutlass", "deepgemm")
-TORCH_2_11 = Toolchain(triton=(3, 6), ptxas=(12, 9), nvrtc=(13, 0), driver=(13, 0))
+TORCH_2_11 = Toolchain(torch=(2, 11), triton=(3, 6), ptxas=(12, 9), nvrtc=(13, 0), driver=(13, 0))
 DECLARED = {
     "nvfp4": ["nvfp4"],
     "mxfp4": ["mxfp4"],
@@ -212,6 +212,40 @@ def test_turing_gets_marlin_once_its_weights_are_packed():
     assert [step.backend for step in choose(packed, target).steps] == ["marlin"]
 
 
+@pytest.mark.parametrize("op", ["linear", "experts"])
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_channel", "fp8_block"])
+def test_turing_sums_fp8_in_float16_only_if_marlin_is_named(op, format):
+    asked, target = problem(op, format, dtype=FP16), Target(ARCHS["sm75"])
+    assert best_layout(asked, target, "auto", None) == "checkpoint"
+    choice = advise(asked, target, "auto", None)
+    assert [step.backend for step in choice.steps] == ["triton"] and not choice.hints
+    assert "in float16" in dict(choice.rejected)["marlin"]
+    assert best_layout(asked, target, "auto", ("marlin",)) == "marlin"
+
+
+@pytest.mark.parametrize(
+    ("format", "scheme", "global_scale", "is_row_wise"),
+    [
+        ("fp8_channel", "fp8_token", "", True),
+        ("fp8_channel", "fp8_tensor", "", True),
+        ("fp8_tensor", "fp8_token", "", True),
+        ("fp8_tensor", "fp8_tensor", "row", True),
+        ("mxfp4", "16bit", "", True),
+        ("fp8_tensor", "fp8_tensor", "", False),
+    ],
+)
+def test_ada_avoids_the_row_wise_kernel_of_torch_2_11(format, scheme, global_scale, is_row_wise):
+    """pytorch issue 177651."""
+    asked = dataclasses.replace(problem("linear", format, scheme), global_scale=global_scale)
+
+    def for_prompts(arch, tools):
+        return choose(asked, Target(ARCHS[arch], tools), "fp8").at(4096).backend
+
+    assert for_prompts("sm89", TORCH_2_11) == ("triton" if is_row_wise else "cublas")
+    assert for_prompts("sm89", dataclasses.replace(TORCH_2_11, torch=(2, 12))) == "cublas"
+    assert for_prompts("sm90", TORCH_2_11) == "cublas"
+
+
 @pytest.mark.parametrize(
     ("backend", "target", "tools", "asked", "reason"),
     [
@@ -223,6 +257,8 @@ def test_turing_gets_marlin_once_its_weights_are_packed():
         ("deepgemm", "sm100", Toolchain(), problem("linear", "fp8_block", "fp8_group"), "powers of two"),
         ("deepgemm", "sm90", Toolchain(), problem("linear", "fp8_block", "fp8_group", k=2880), "K=2880 is not a multiple of 128"),
         ("deepgemm", "sm120", Toolchain(deepgemm_has_sm120=False), problem("linear", "fp8_block", "fp8_group_ue8m0"), "no kernels for sm120"),
+        ("cutlass", "sm120", Toolchain(flashinfer_nvcc=(12, 4)), problem("linear", "nvfp4", "nvfp4"), "needs nvcc 12.8 for sm120, but has 12.4"),
+        ("cutlass", "sm121", Toolchain(flashinfer_nvcc=(12, 8)), problem("experts", "nvfp4", "nvfp4"), "needs nvcc 12.9 for sm121"),
         ("cutlass", "sm100", Toolchain(), problem("linear", "nvfp4"), "checkpoint that declares 16bit"),
         ("cublas", "sm80", Toolchain(), problem("linear", "fp8_tensor", "fp8_tensor"), "no FP8 tensor cores"),
     ],
@@ -260,42 +296,6 @@ def test_a_missing_provider_is_a_hint():
     target = Target(ARCHS["sm90"], without(Toolchain(), ["deepgemm"]))
     choice = advise(problem("linear", "fp8_block", "fp8_group"), target, "auto", None)
     assert choice.hints == ("deepgemm could be faster for fp8_block linear layers, but is missing",)
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    """Installs stand-ins for providers in front of any real ones."""
-
-    def install(distribution, version, files):
-        files[f"{distribution.replace('-', '_')}-{version}.dist-info/METADATA"] = (
-            f"Name: {distribution}\nVersion: {version}\n"
-        )
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text(text)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    providers._attempt.cache_clear()
-    yield install
-    providers._attempt.cache_clear()
-
-
-def test_an_old_provider_is_refused_with_the_command_that_mends_it(site):
-    site("vllm", "0.20.1", {"vllm/__init__.py": ""})
-    site("flashinfer-python", "0.4.0", {})
-    assert "pip install --no-deps 'vllm==0.35.*'" in providers.faults()["marlin"]
-    assert "pip install --upgrade flashinfer-python" in providers.faults()["cutlass"]
-
-
-def test_a_provider_that_does_not_load_is_passed_over(site):
-    files = {
-        f"vllm/{name}": "not a library" for name in ("__init__.py", *providers._MARLIN_LIBRARIES)
-    }
-    site("vllm", "0.35.0", files)
-    here = Target(ARCHS["sm80"], is_here=True)
-    choice = advise(problem("linear", "nvfp4"), here, "auto", ("marlin", "triton"))
-    assert [step.backend for step in choice.steps] == ["triton"]
-    assert "does not load" in dict(choice.rejected)["marlin"]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ They are bound to the installed library's real signatures, and their operands ar
 its documentation and source say. That checks what we pass, and nothing about the kernels.
 """
 
+import contextlib
 import inspect
 from types import SimpleNamespace
 
@@ -87,6 +88,8 @@ def cutlass_fused_moe(c):
             0 if bias is None else bias[e]
         )
 
+    for ids in c.token_selected_experts.tolist():  # its sort for large batches drops a repeat
+        assert all(e == -1 or ids.count(e) == 1 for e in ids)
     out = torch.zeros(c.output.shape)
     for token, slot in (c.token_selected_experts >= 0).nonzero().tolist():
         e = c.token_selected_experts[token, slot]
@@ -133,20 +136,47 @@ def library(monkeypatch):
         tllm_enums=flashinfer.tllm_enums,
     )
     monkeypatch.setattr(providers, "library", lambda backend: stand_in)
+    return stand_in
 
 
-def test_linear(monkeypatch):
+@pytest.fixture
+def linear(monkeypatch):
     def quantize(x, scheme, static, order):  # test_backends.py shows the kernel equal to this
         quantized = codec.quantize(x.float(), NVFP4, static)
         return quantized.data, tile_scales(quantized.scale), static
 
     monkeypatch.setattr(inputs, "quantize", quantize)
-    weight, x = (
-        projection(random_weight("nvfp4", 160, 96, input_scale=0.004)),
-        torch.randn(7, 96).half(),
-    )
-    actual = cutlass.linear(x, *layouts.convert([weight], "tiled"), "nvfp4", ARCHS["sm120"])
-    assert relative_error(actual, reference.linear(x.float(), weight, "nvfp4")) < 0.0005
+
+    def error(n=160, tokens=7):
+        weight = projection(random_weight("nvfp4", n, 96, input_scale=0.004))
+        x = torch.randn(tokens, 96).half()
+        actual = cutlass.linear(x, *layouts.convert([weight], "tiled"), "nvfp4", ARCHS["sm120"])
+        return relative_error(actual, reference.linear(x.float(), weight, "nvfp4"))
+
+    return error
+
+
+def test_linear(linear):
+    assert linear() < 0.0005
+
+
+def test_linear_makes_the_device_of_its_input_current(linear, library, monkeypatch):
+    """mm_fp4 sets no device, so a layer on a second GPU would launch on the first."""
+    guards, real = [], library.mm_fp4
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        guards.append(tensor.device)
+        yield
+        guards.pop()
+
+    def guarded(a, **rest):
+        assert guards[-1:] == [a.device]
+        return real(a, **rest)
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    library.mm_fp4 = guarded
+    assert linear() < 0.0005
 
 
 @pytest.mark.parametrize(
@@ -167,6 +197,16 @@ def test_experts(format, scheme, activation, bias):
     packed = block.of(layouts.convert(block.projections, "cutlass"))
     actual = cutlass.experts(hidden, *routing, packed, scheme, ARCHS["sm120"])
     assert relative_error(actual, reference.experts(hidden, *routing, block, scheme)) < 1e-5
+
+
+def test_an_expert_that_a_token_names_twice_counts_twice():
+    block = experts_block(random_experts("nvfp4", 4, 128, 128, input_scale=0.01))
+    ids = torch.tensor([[2, 2, 2], [1, 3, 1], [0, 3, 3], [4, 4, 0], [-1, 1, -1], [0, 1, 2]])
+    hidden, weights = torch.randn(6, 128), torch.rand(6, 3)
+    weights[3, 1] = torch.nan  # of no expert
+    packed = block.of(layouts.convert(block.projections, "cutlass"))
+    actual = cutlass.experts(hidden, ids, weights, packed, "nvfp4", ARCHS["sm120"])
+    assert relative_error(actual, reference.experts(hidden, ids, weights, block, "nvfp4")) < 1e-5
 
 
 def test_flashinfer_reads_our_tiled_scales_back():

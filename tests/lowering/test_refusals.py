@@ -17,7 +17,15 @@ from tests.lowering.test_backends import CASES, LAYERS
 from tests.support import refusals
 
 each_gpu = pytest.mark.parametrize("arch", [*GPUS, arch_named("sm130")], ids=lambda arch: arch.name)
-OLD = Toolchain((3, 6), ptxas=(12, 9), nvrtc=(12, 8), driver=(12, 8), deepgemm_has_sm120=False)
+OLD = Toolchain(
+    torch=(2, 11),
+    triton=(3, 6),
+    ptxas=(12, 9),
+    nvrtc=(12, 8),
+    driver=(12, 8),
+    deepgemm_has_sm120=False,
+    flashinfer_nvcc=(12, 8),
+)
 KINDS = [
     *((format, scheme) for format in FORMATS for scheme in ("16bit", usual_scheme(format))),
     ("fp8_tensor", "fp8_token"),

@@ -58,6 +58,11 @@ def recipe(p):
     return p.format.name, p.native_scheme()
 
 
+def is_row_wise(p):
+    per_tensor = recipe(p) == ("fp8_tensor", "fp8_tensor") and not p.global_scale
+    return p.format.name in ("mxfp4", "fp8_tensor", "fp8_channel") and not per_tensor
+
+
 def is_grouped_by_torch(p):
     return recipe(p) == ("fp8_channel", "fp8_token") and p.dtype == BF16
 
@@ -120,6 +125,9 @@ REFUSALS = [
     Listed("direct", "NVRTC .* cannot build", gpus=other_than("sm103", "sm107", "sm121"), tools=lambda t, arch: t.nvrtc < arch.min_cuda),
     Listed("direct", "NVRTC .* cannot build", gpus=named("sm103", "sm107", "sm121"), tools=lambda t, arch: t.nvrtc < (12, 8)),
     Listed("cublas", "need torch for CUDA 12.9", formats("fp8_block"), tools=lambda t, arch: t.nvrtc < (12, 9)),
+    Listed("cublas", "can hang on a side stream", is_row_wise, named("sm89"), lambda t, arch: t.torch < (2, 12)),
+    Listed("cutlass", "FlashInfer needs nvcc", gpus=other_than("sm107"), tools=lambda t, arch: t.flashinfer_nvcc and t.flashinfer_nvcc < arch.min_cuda),
+    Listed("cutlass", "FlashInfer needs nvcc", gpus=named("sm107"), tools=lambda t, arch: t.flashinfer_nvcc and t.flashinfer_nvcc < (12, 9)),
     Listed("deepgemm", "this DeepGEMM has no kernels", gpus=named("sm120", "sm121"), tools=lambda t, arch: not t.deepgemm_has_sm120),
     Listed("marlin", "has only PTX", gpus=other_than("sm75", "sm80", "sm86", "sm87", "sm89"), tools=lambda t, arch: t.driver < t.marlin_ptx),
     Listed("triton deepgemm cublas marlin", "ptxas .* does not know", tools=lambda t, arch: t.ptxas < arch.min_cuda),
