@@ -113,19 +113,26 @@ def dequantize(weight: Projection) -> Tensor:
     return values.mul_(weight.global_scale.reshape(-1, 1))
 
 
-def _block_max(values: Tensor, format: Format) -> Tensor:
-    """The largest magnitude in each block of [N, K] `values`, shaped as the format's scales."""
+def _blocks(values: Tensor, format: Format) -> Tensor:
+    """[N, K] `values`, padded with zeros, with each block along axes 1 and 3 of four."""
     n, k = values.shape
     rows, columns = format.block_n or n, format.block_k or k
-    padded = F.pad(values.abs(), (0, -k % columns, 0, -n % rows))
-    blocks = padded.reshape(-1, rows, padded.shape[1] // columns, columns)
-    return blocks.amax((1, 3)).reshape(format.scale_shape(n, k))
+    padded = F.pad(values, (0, -k % columns, 0, -n % rows))
+    return padded.reshape(-1, rows, padded.shape[1] // columns, columns)
 
 
-def quantize(values: Tensor, format: Format, global_scale: Tensor | None = None) -> Projection:
+def _block_max(values: Tensor, format: Format) -> Tensor:
+    """The largest magnitude in each block of [N, K] `values`, shaped as the format's scales."""
+    return _blocks(values.abs(), format).amax((1, 3)).reshape(format.scale_shape(*values.shape))
+
+
+def quantize(
+    values: Tensor, format: Format, global_scale: Tensor | None = None, search: bool = False
+) -> Projection:
     """Round float32 [N, K] `values` to nearest, with scales from each block's largest magnitude.
 
-    NVFP4 derives its global scale from the whole tensor unless one is given.
+    NVFP4 derives its global scale from the whole tensor unless one is given. With `search`, a
+    block takes whichever of a few scales around that one gives it the least squared error.
     """
     largest = _block_max(values, format)
     scale = divide(largest.clamp(min=_TINY), E2M1_MAX if format.bits == 4 else E4M3_MAX)
@@ -135,11 +142,49 @@ def quantize(values: Tensor, format: Format, global_scale: Tensor | None = None)
         scale = encode_e4m3((largest / (E2M1_MAX * global_scale)).clamp(min=E4M3_MIN))
     elif format.is_mx:
         scale = ceil_e8m0(scale)
+    if search:
+        scaled = values if global_scale is None else values / global_scale.reshape(-1, 1)
+        scale = _best_scale(scaled, format, scale)
     step = _scale_elements(torch.ones_like(values), format, decode_scale(scale))
     if global_scale is not None:
         step = step * global_scale.reshape(-1, 1)
     encode = encode_e2m1 if format.bits == 4 else encode_e4m3
     return Projection(format, encode(values / step), scale, global_scale)
+
+
+def _candidates(scale: Tensor, format: Format) -> Tensor:
+    """The scales that the search tries, along a new first axis. `scale` is first, and wins ties."""
+    if format.scale_dtype == torch.float32:  # only how the values fall on the grid can change
+        return torch.stack([scale * 2 ** (quarter / 4) for quarter in range(4)])
+    # Six E4M3 codes up, a block's largest value is near 4 instead of 6. Below, it is clipped.
+    offsets, low, high = ((0, -1), 0, 254) if format.is_mx else ((0, -2, -1, *range(1, 7)), 1, 126)
+    codes = scale.view(torch.uint8).int()
+    stack = torch.stack([(codes + offset).clamp(low, high) for offset in offsets])
+    return stack.to(torch.uint8).view(format.scale_dtype)
+
+
+def _best_scale(values: Tensor, format: Format, scale: Tensor) -> Tensor:
+    """For each block, the candidate around `scale` with the least squared error."""
+    candidates = _candidates(scale, format)
+    magnitudes = _blocks(values.abs(), format)
+    steps = decode_scale(candidates).view(len(candidates), len(magnitudes), 1, -1, 1)
+    errors = []
+    for step in steps:
+        error = _rounding_error(magnitudes / step, format).square_().sum((1, 3), keepdim=True)
+        errors.append(error * (step / steps[0]).square())  # in units that cannot overflow
+    best = torch.stack(errors, -1).argmin(-1).view(1, *scale.shape)
+    raw = candidates.view(torch.uint8) if format == NVFP4 else candidates  # gather lacks E4M3
+    return raw.gather(0, best)[0].view(format.scale_dtype)
+
+
+def _rounding_error(magnitudes: Tensor, format: Format) -> Tensor:
+    """What rounding to an element adds to float32 `magnitudes` >= 0, with no cast or branch."""
+    largest, least_normal, mantissa = (E2M1_MAX, 1, 1) if format.bits == 4 else (E4M3_MAX, 2**-6, 3)
+    clipped = magnitudes.clamp(max=largest)
+    # Adding a number whose last bit is worth the elements' spacing rounds to that spacing.
+    power = (clipped.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=least_normal)
+    shift = power.mul_(2.0 ** (23 - mantissa))
+    return clipped.add_(shift).sub_(shift).sub_(magnitudes)
 
 
 def quantize_fp8(groups: Tensor, scheme: str, static: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """fp4pass as a transformers quantizer, so that `from_pretrained` skips the packed layers."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -9,10 +9,12 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fp4pass.kernels.errors import Error
+from fp4pass import saving
 from fp4pass.state import PackedWeight
 
 _METHOD: Any = "fp4pass"
+
+saving.install()  # here, so that it also happens when a model is unpickled
 
 
 @register_quantization_config(_METHOD)
@@ -54,11 +56,8 @@ class Quantizer(HfQuantizer):
     def is_trainable(self) -> bool:
         return False
 
-    def is_serializable(self) -> NoReturn:
-        raise Error(
-            "save_pretrained cannot write a packed model, because transformers would read it back "
-            "without its scales; keep the checkpoint that it came from, or save its state_dict()"
-        )
+    def is_serializable(self) -> bool:
+        return False  # by transformers' own code, which `saving` takes over from
 
 
 def resize(model: nn.Module, shapes: Mapping[str, list[int]]) -> None:

@@ -7,29 +7,30 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fp4pass import torch_private
-from fp4pass.kernels import codec
+from fp4pass import saving, torch_private
 from fp4pass.kernels.errors import Error
-from fp4pass.kernels.operands import NVFP4, Format
+from fp4pass.kernels.operands import Format
 from fp4pass.loading import bypasses, experts, layers
-from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
-from fp4pass.lowering.formats import QuantWeight, check_width, format_named
+from fp4pass.lowering.formats import check_width
 from fp4pass.modules import QuantExperts
 from fp4pass.parallel import collectives
+from fp4pass.saving import joined
+from fp4pass.weights.rounding import Rounder
 
 log = logging.getLogger("fp4pass")
 
 Model = TypeVar("Model", bound=nn.Module)
-_CHUNK = 1 << 24  # elements rounded at a time, which bounds the float32 temporaries
 
 
-def quantize(model: Model, format: str, ignore: Iterable[str] = ()) -> Model:
-    """Round each linear layer and block of experts to nearest, in place, and return the model.
+def quantize(
+    model: Model, format: str, ignore: Iterable[str] = (), *, rounding: str = "nearest"
+) -> Model:
+    """Round each linear layer and block of experts, in place, and return the model.
 
+    With `rounding="search"`, each block takes the scale with the least squared error.
     Activations stay as they are. `ignore` holds names of layers or of their parents, with shell
     wildcards or as `re:` and a regular expression. Routers and a head that is tied to the
     embeddings are left alone; so is a layer that cannot be packed, with a warning that says why.
@@ -39,20 +40,15 @@ def quantize(model: Model, format: str, ignore: Iterable[str] = ()) -> Model:
         raise Error(f"quantize takes an nn.Module, not {type(model).__name__}")
     if layers.is_layer(model):
         raise Error("a layer cannot be replaced in place by itself; wrap it in nn.Sequential")
-    spec = format_named(format)
-    names: dict[nn.Module, list[str]] = defaultdict(list)  # a shared module has several
-    for name, module in model.named_modules(remove_duplicate=False):
-        names[module].append(name)
-
-    rounded: dict[int, QuantWeight] = {}  # so that a shared weight stays shared
-    packed = {}
+    rounder, names = Rounder(format, rounding), names_of(model)
+    packed: dict[nn.Module, layers.Packed] = {}
     with collectives.lifted(model):
-        for module in _select(model, names, spec, ignore):
-            with layers.naming(names[module][0]):
-                packed[module] = _pack(module, spec, rounded)
+        for group in joined_groups(select(model, names, rounder.format, ignore), names):
+            packed |= zip(group.values(), rounder.pack(group).values(), strict=True)
         for module, replacement in packed.items():
             for name in names[module]:
                 model.set_submodule(name, replacement)
+    saving.install()
     if "transformers" in sys.modules:
         from fp4pass.integrations import linear_attention
         from fp4pass.loading import quantizer
@@ -62,9 +58,26 @@ def quantize(model: Model, format: str, ignore: Iterable[str] = ()) -> Model:
     return model
 
 
-def _select(
+def names_of(model: nn.Module) -> dict[nn.Module, list[str]]:
+    """Each module's names. A shared module has several."""
+    names: dict[nn.Module, list[str]] = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    return names
+
+
+def joined_groups(
+    modules: Iterable[nn.Module], names: Mapping[nn.Module, list[str]]
+) -> list[dict[str, nn.Module]]:
+    """The modules by name, in groups that a serving engine runs as one matmul."""
+    by_name = {names[module][0]: module for module in modules}
+    return [{name: by_name[name] for name in group} for group in joined.groups(by_name)]
+
+
+def select(
     model: nn.Module, names: Mapping[nn.Module, list[str]], format: Format, ignore: Iterable[str]
 ) -> list[nn.Module]:
+    """The layers to quantize. It warns of those that cannot be, and reads no weight."""
     ignored = _ignored(names, ignore)
     inside_packed = {m for p in names if isinstance(p, QuantExperts) for m in p.modules()}
     candidates = [
@@ -112,7 +125,7 @@ def _is_router(model: nn.Module, module: nn.Module, name: str) -> bool:
     output for each expert or a single output.
     """
     parts = name.split(".")
-    for depth in (1, 2):
+    for depth in (1, 2)[: len(parts)]:
         block = model.get_submodule(".".join(parts[:-depth]))
         for sibling_name, sibling in block.named_children():
             if experts.is_experts(sibling):
@@ -148,39 +161,3 @@ def _refusal(
         except Error as error:
             return str(error)
     return None
-
-
-def _pack(module: nn.Module, format: Format, rounded: dict[int, QuantWeight]) -> layers.Packed:
-    if isinstance(module, nn.Linear):
-        if id(module.weight) not in rounded:
-            parts = _round(module.weight.detach(), format)
-            rounded[id(module.weight)] = QuantWeight(parts[0], parts[1], format.name, *parts[2:])
-        return layers.pack(module, {"": Projection(rounded[id(module.weight)], module.bias)})
-    projections = {}
-    biases = {role: bias.contiguous() for role, bias in experts.biases(module).items()}
-    for role, stack in experts.weights(module).items():
-        each = [_round(weight, format) for weight in stack]
-        data, scale, *rest = (torch.stack(parts) for parts in zip(*each, strict=True))
-        weight = QuantWeight(data, scale, format.name, *rest)
-        projections[role] = Projection(weight, biases.get(role))
-    return layers.pack(module, projections)
-
-
-def _round(weight: Tensor, format: Format) -> tuple[Tensor, ...]:
-    """The data and scales of an [N, K] weight, and its global scale if the format has one."""
-    low, high = torch.aminmax(weight)
-    largest = torch.maximum(-low, high).float()
-    if not weight.is_meta and not largest.isfinite():
-        raise Error("the weight holds NaN or infinity")
-    if format.block_n is None:
-        whole = codec.quantize(weight.float(), format)
-        return whole.data, whole.scale
-    factor = []
-    if format == NVFP4:
-        fitted = codec.divide(largest, codec.E2M1_MAX * codec.E4M3_MAX)
-        factor = [torch.where(largest > 0, fitted, 1)]
-    rows = max(1, _CHUNK // weight.shape[1] // format.block_n) * format.block_n
-    chunks = [
-        codec.quantize(part.float().contiguous(), format, *factor) for part in weight.split(rows)
-    ]
-    return torch.cat([c.data for c in chunks]), torch.cat([c.scale for c in chunks]), *factor

@@ -277,14 +277,6 @@ def test_load_state_dict_after_compiling(tmp_path):
     assert relative_error(logits(model), expected) < 1e-4
 
 
-@pytest.mark.quick
-def test_save_pretrained_is_refused(tmp_path):
-    write(tmp_path)
-    with pytest.raises(fp4pass.Error, match="save_pretrained cannot write a packed model"):
-        load(tmp_path).save_pretrained(tmp_path / "saved")
-    assert not list(tmp_path.glob("saved/*"))
-
-
 _PEAK = """
 import re, sys, fp4pass
 def peak():

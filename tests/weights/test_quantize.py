@@ -9,7 +9,7 @@ import fp4pass
 from fp4pass.kernels import codec
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.modules import PackedWeight
-from fp4pass.weights import quantization
+from fp4pass.weights import rounding
 from tests.support.checkpoints import logits, packed_layers, resident_bytes, tiny_model
 from tests.support.helpers import DEVICES, relative_error
 
@@ -26,7 +26,9 @@ def mlp():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_are_rounded_to_nearest(format, device, monkeypatch):
-    monkeypatch.setattr(quantization, "_CHUNK", 128 * 160)  # three chunks, the last partial
+    monkeypatch.setattr(
+        rounding, "_CHUNK" if device == "cuda" else "_CPU_CHUNK", 128 * 160
+    )  # three chunks
     layer = nn.Linear(160, 300, device=device, dtype=torch.bfloat16)
     model = nn.Sequential(layer)
     assert fp4pass.quantize(model, format) is model
@@ -158,6 +160,8 @@ def test_a_failure_leaves_the_model_unchanged():
         fp4pass.quantize(model, "nvfp4", ignore=["lm_haed"])
     with pytest.raises(fp4pass.Error, match="unknown format 'int4'"):
         fp4pass.quantize(model, "int4")
+    with pytest.raises(fp4pass.Error, match="rounding must be 'nearest' or 'search', not 'up'"):
+        fp4pass.quantize(model, "nvfp4", rounding="up")
     with pytest.raises(fp4pass.Error, match=r"wrap it in nn\.Sequential"):
         fp4pass.quantize(model[0], "nvfp4")
     model[2].weight.data[3, 3] = torch.nan
@@ -166,7 +170,61 @@ def test_a_failure_leaves_the_model_unchanged():
     assert not packed_layers(model)
 
 
-@pytest.mark.quick
-def test_save_pretrained_is_refused(tmp_path):
-    with pytest.raises(fp4pass.Error, match="save_pretrained"):
-        fp4pass.quantize(tiny_model(), "fp8_tensor").save_pretrained(tmp_path)
+def block_errors(module, original):
+    spec = FORMATS[module.format]
+    squares = (real_weight(module).double() - original.double()).square()
+    return codec._blocks(squares, spec).sum((1, 3))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [1e-25, 1.0, 1e25])
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_search_makes_no_block_worse(format, size, device):
+    layer = nn.Linear(160, 300, device=device)
+    nn.init.normal_(layer.weight, std=size).data[:2] = 0
+    nearest, search = (
+        block_errors(fp4pass.quantize(nn.Sequential(layer), format, rounding=r)[0], layer.weight)
+        for r in ("nearest", "search")
+    )
+    assert (search <= nearest * (1 + 1e-4)).all()
+    gain = {"nvfp4": 0.25, "mxfp4": 0.04, "fp8_channel": 0.1}.get(format, -1e-6)
+    assert search.sum() < (1 - gain) * nearest.sum()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_the_search_is_close_to_trying_every_scale(format):
+    layer = nn.Linear(128, 64)
+    blocks = nn.init.normal_(layer.weight).detach().view(64, -1, FORMATS[format].block_k)
+    packed = fp4pass.quantize(nn.Sequential(layer), format, rounding="search")[0]
+    steps = 2.0 ** torch.arange(-20, 20)
+    if format == "nvfp4":
+        steps = (
+            torch.arange(1, 127).byte().view(torch.float8_e4m3fn).float() * packed.weight_scale_2
+        )
+    errors = [(codec.round_e2m1(blocks / s) * s - blocks).square().sum(-1) for s in steps]
+    least = torch.stack(errors).amin(0).sum()
+    assert 0.999 < block_errors(packed, layer.weight).sum() / least < 1.01
+
+
+def test_the_search_measures_the_rounding_that_is_done():
+    x = torch.cat((torch.arange(4096) / 512, torch.logspace(-4, 3, 4096)))
+    assert torch.equal(codec._rounding_error(x, FORMATS["nvfp4"]), codec.round_e2m1(x) - x)
+    assert torch.equal(codec._rounding_error(x, FORMATS["mxfp8"]), codec.encode_e4m3(x).float() - x)
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "search"])
+def test_layers_that_engines_join_share_a_global_scale(rounding):
+    model = fp4pass.quantize(tiny_model("qwen2_moe"), "nvfp4", rounding=rounding)
+    attention, moe = model.model.layers[0].self_attn, model.model.layers[0].mlp
+    q, k, v, o = (getattr(attention, f"{x}_proj").weight_scale_2 for x in "qkvo")
+    assert q == k == v != o
+    for block in (moe.experts, moe.shared_expert):
+        assert torch.equal(block.gate_proj.weight_scale_2, block.up_proj.weight_scale_2)
+    assert len(moe.experts.up_proj.weight_scale_2.unique()) == 4
+
+
+def test_a_far_smaller_weight_keeps_its_own_global_scale():
+    layers = {"q_proj": nn.Linear(64, 32), "k_proj": nn.Linear(64, 32)}
+    layers["k_proj"].weight.data *= 1e-7
+    model = fp4pass.quantize(nn.ModuleDict(layers), "nvfp4")
+    assert relative_error(real_weight(model.k_proj), layers["k_proj"].weight) < 0.12
