@@ -5,7 +5,7 @@ import sys
 import torch
 import typer
 
-from fp4pass.cli import bench, doctor, export, plan, run
+from fp4pass.cli import bench, doctor, export, plan, quantize, run
 from fp4pass.cli.terminal import printable
 from fp4pass.kernels.errors import Error
 
@@ -20,6 +20,7 @@ app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.command()(bench.bench)
 app.command()(export.export)
+app.command()(quantize.quantize)
 
 
 def main() -> None:
