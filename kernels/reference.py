@@ -54,16 +54,16 @@ def product(x: Tensor, weight: Projection) -> Tensor:
     x = x.contiguous()
     parts = [
         F.linear(x, dequantize(part), None if part.bias is None else part.bias.float())
-        for part in _row_chunks(weight)
+        for part in (row_chunks(weight, _CPU_CHUNK) if x.is_cpu else [weight])
     ]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-def _row_chunks(weight: Projection) -> Iterator[Projection]:
-    """A large weight on the CPU as several with fewer outputs, and any other as it is."""
+def row_chunks(weight: Projection, size: int) -> Iterator[Projection]:
+    """A weight as several with fewer outputs, each of about `size` elements at most."""
     block = weight.format.block_n or 1
-    step = max(1, _CPU_CHUNK // weight.k // block) * block
-    if step >= weight.n or not weight.data.is_cpu:
+    step = max(1, size // weight.k // block) * block
+    if step >= weight.n:
         yield weight
         return
     format, data, scale, factor, _, bias, _ = weight.untiled()
@@ -86,12 +86,24 @@ def experts(
     An id outside the range of experts contributes nothing.
     """
     out = hidden.new_zeros((*ids.shape, block.down.n), dtype=torch.float32)
-    for index in ids[(ids >= 0) & (ids < block.num_experts)].unique().tolist():
-        token, slot = (ids == index).nonzero(as_tuple=True)
-        x = hidden[token].float()
-        if block.up is not None:
-            gate = None if block.gate is None else linear(x, block.gate.expert(index), scheme)
-            x = activate(block.activation, gate, linear(x, block.up.expert(index), scheme))
-        y = linear(x, block.down.expert(index), scheme)
-        out[token, slot] = y * weights[token, slot, None].float()
+    for index, token, slot in routes(ids, block.num_experts):
+        x, factors = hidden[token].float(), weights[token, slot].float()
+        out[token, slot] = weighted_expert(block, index, x, factors, scheme)
     return out.sum(1).to(hidden.dtype)
+
+
+def routes(ids: Tensor, count: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each of `count` experts that is picked, with the tokens and slots that pick it."""
+    for index in ids[(ids >= 0) & (ids < count)].unique().tolist():
+        token, slot = (ids == index).nonzero(as_tuple=True)
+        yield index, token, slot
+
+
+def weighted_expert(
+    block: Experts, index: int, x: Tensor, factors: Tensor, scheme: str = "16bit"
+) -> Tensor:
+    """One expert applied to float32 [M, H], and each row multiplied by its routing weight."""
+    if block.up is not None:
+        gate = None if block.gate is None else linear(x, block.gate.expert(index), scheme)
+        x = activate(block.activation, gate, linear(x, block.up.expert(index), scheme))
+    return linear(x, block.down.expert(index), scheme) * factors[:, None]

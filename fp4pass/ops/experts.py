@@ -5,6 +5,7 @@
 with the projections of expert topk_ids[t, j]. An id out of range contributes nothing.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -84,13 +85,20 @@ class ExpertsCall(NamedTuple):
         return stage.over_batches(run, self.x, self.ids, self.weights)
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
-        """For the input and the routing weights. Rounding of activations counts as the identity."""
+        """For the input and the routing weights. Rounding of activations counts as the identity.
+
+        It goes an expert at a time, so that only one is ever held decoded.
+        """
         block = self.block.of(layouts.readable(self.block.projections))
-
-        def forward(x: Tensor, weights: Tensor) -> Tensor:
-            return reference.experts(x, self.ids, weights, block)
-
-        return list(torch.func.vjp(forward, self.x, self.weights)[1](grad))
+        for_x = torch.zeros_like(self.x, dtype=torch.float32)
+        for_weights = torch.zeros_like(self.weights, dtype=torch.float32)
+        for index, token, slot in reference.routes(self.ids, block.num_experts):
+            forward = functools.partial(reference.weighted_expert, block, index)
+            inputs = self.x[token].float(), self.weights[token, slot].float()
+            incoming = grad[token].float()
+            rows, for_weights[token, slot] = torch.func.vjp(forward, *inputs)[1](incoming)
+            for_x.index_add_(0, token, rows)
+        return [for_x.to(self.x.dtype), for_weights.to(self.weights.dtype)]
 
 
 def _run(planner: Planner, *arguments: Any) -> Tensor:

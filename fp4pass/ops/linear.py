@@ -25,6 +25,7 @@ from fp4pass.ops.op import LayerOp, Planner, Sample
 from fp4pass.ops.operands import check_device, check_input, projection_of, projection_schema
 
 _MOST_BINDINGS = 1 << 16  # those of weights that are gone are dropped only at this count
+_GRADIENT_CHUNK = 1 << 23  # weights that the backward pass decodes at a time
 
 
 class LinearCall(NamedTuple):
@@ -71,9 +72,17 @@ class LinearCall(NamedTuple):
         )
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
-        """For the input. Rounding of the activations counts as the identity."""
+        """For the input. Rounding of the activations counts as the identity.
+
+        A GPU multiplies in the gradient's type, on its tensor cores. Many CPUs are slow in 16 bits.
+        """
         (weight,) = layouts.readable([self.weight])
-        return [(grad.float() @ codec.dequantize(weight)).to(grad.dtype)]
+        dtype = torch.float32 if grad.is_cpu else grad.dtype
+        parts = list(reference.row_chunks(weight, _GRADIENT_CHUNK))
+        total = grad.new_zeros(self.x.shape, dtype=torch.float32)
+        for part, columns in zip(parts, grad.split([part.n for part in parts], -1), strict=True):
+            total += columns.to(dtype) @ codec.dequantize(part).to(dtype)
+        return [total.to(grad.dtype)]
 
 
 class _Binding(NamedTuple):
@@ -127,6 +136,7 @@ OP = LayerOp(
     parse=LinearCall.parse,
     run=_run,
     trainable=["x"],
+    is_linear=True,
     samples=_samples,
     tolerance=lambda offer: samples.ROUNDING_BOUND,
 )

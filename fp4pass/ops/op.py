@@ -170,6 +170,7 @@ class LayerOp(Op):
     parse: Callable[[Sequence[Any]], LayerCall]  # checks the operands, too
     run: Callable[..., Tensor]  # (planner, *arguments) to the result
     trainable: Sequence[str]  # the operands that `gradients` answers for
+    is_linear: bool = False  # in `x`, whose values the backward pass then need not keep
 
     @property
     def canonical(self) -> Any:
@@ -208,7 +209,8 @@ class LayerOp(Op):
         )
 
         def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-            ctx.save_for_backward(*(arg for arg in inputs if not isinstance(arg, str)))
+            x, *others = (arg for arg in inputs if not isinstance(arg, str))
+            ctx.save_for_backward(x.new_empty(()).expand_as(x) if self.is_linear else x, *others)
             ctx.texts = [arg for arg in inputs[:-2] if isinstance(arg, str)]
 
         def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
