@@ -82,7 +82,7 @@ class ExpertsCall(NamedTuple):
             )
             return out
 
-        return stage.over_batches(run, self.x, self.ids, self.weights)
+        return stage.over_batches(run, self.x, self.ids, self.weights).detach()  # so never a view
 
     def gradients(self, grad: Tensor) -> list[Tensor]:
         """For the input and the routing weights. Rounding of activations counts as the identity.

@@ -54,7 +54,8 @@ class LinearCall(NamedTuple):
         (weight,) = stage.reading([self.weight])
         kernel = stage.backend.kernels["linear"].run
         out = stage.over_batches(lambda x: kernel(x, weight, stage.scheme, arch), rows)
-        return out.view(*self.x.shape[:-1], -1)
+        # Detached, since autograd would refuse an in-place change to a view that an op returns.
+        return out.view(*self.x.shape[:-1], -1).detach()
 
     def bind(self, plan: str, arch: Arch) -> BoundLinear | None:
         """A launch for this weight and about this many tokens, if their kernel can give one."""

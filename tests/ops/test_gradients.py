@@ -31,6 +31,12 @@ def test_a_linear_in_chunks_of_rows(format, device, monkeypatch):
     assert relative_error(x.grad, grad.float() @ weight.dequantize()) < 5e-3
 
 
+def test_a_result_can_be_changed_in_place():
+    weight, x = random_weight("nvfp4", 64, 32), torch.randn(2, 3, 32, requires_grad=True)
+    outputs = fp4pass.QuantLinear(weight)(x), x @ weight.dequantize().T
+    assert relative_error(*(torch.autograd.grad(y.relu_().sum(), x)[0] for y in outputs)) < 1e-6
+
+
 def test_a_linear_does_not_keep_its_input():
     layer = fp4pass.QuantLinear(random_weight("nvfp4", 64, 32))
     x = 2 * torch.randn(4, 32, requires_grad=True)
