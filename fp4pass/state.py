@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp4pass import imports
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Packing, Projection
 from fp4pass.lowering import layouts
@@ -104,6 +105,11 @@ class QuantLayer(nn.Module):
     """
 
     preferences = ""  # as `Preferences.encode` gives them
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Prepares PEFT for packed layers. Unlike `__init__`, this also runs for a pickled one."""
+        imports.import_after("peft", "fp4pass.integrations.peft.wrappers")
+        return super().__new__(cls)
 
     def holders(self) -> dict[str, PackedWeight]:
         """By the prefix of their state, in the order that `layouts` takes them."""

@@ -10,6 +10,7 @@ from typing import TypeVar
 from torch import nn
 
 from fp4pass import saving, torch_private
+from fp4pass.integrations.peft import adapted
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Format
 from fp4pass.loading import bypasses, experts, layers
@@ -143,7 +144,7 @@ def _is_router(model: nn.Module, module: nn.Module, name: str) -> bool:
 def _refusal(
     model: nn.Module, module: nn.Module, names: Sequence[str], format: Format
 ) -> str | None:
-    if reason := layers.refusal(module):
+    if reason := layers.refusal(module) or adapted.refusal(model, names[0]):
         return reason
     if torch_private.has_hooks(module) or "forward" in vars(module):
         return "it has hooks, which its replacement would lose"
