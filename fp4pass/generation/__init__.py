@@ -11,5 +11,6 @@ layer_cache the layered runner's cache and attention, as transformers' layers se
 building    building the kernels of a model side by side
 cuda_graphs recording and replaying
 shadow      a copy of a model's modules that shares its weights
+adapters    keeps a shadow's PEFT adapters up with the model's
 checks      whether a runner computes what the model does
 """

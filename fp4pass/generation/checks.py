@@ -88,7 +88,7 @@ class Trial:
 
     def __init__(self, model: Any, attention: str | None = None) -> None:
         self._model, self._attention = model, attention
-        size = model.get_input_embeddings().num_embeddings
+        size = len(model.get_input_embeddings().weight)
         self.tokens = torch.arange(2, 2 + TRIAL_TOKENS, device="cpu") * size // 7
         self._routing: list[tuple[int, Tensor]] = []
         self.logits = self._uncached(self.tokens, 0, _Watch(self._routing, None))

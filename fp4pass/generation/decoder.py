@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fp4pass.generation import adapters
 from fp4pass.generation.engine import Engine, checked_prompt
 from fp4pass.generation.runner import download
 from fp4pass.generation.sampling import Sampling, check_count
@@ -17,7 +18,7 @@ Prompt = Tensor | Sequence[int]
 
 
 class Decoder:
-    """Generates with a causal language model of transformers.
+    """Generates with a causal language model of transformers, which may have LoRA adapters.
 
     It holds a KV cache for `max_batch` sequences of `max_length` tokens, and the compiled model, so
     that later prompts neither allocate nor compile. `options` are those of
@@ -38,8 +39,8 @@ class Decoder:
         if options and not compile:
             raise Error(f"{', '.join(options)} can only be given when the step is compiled")
         Options.parse(options)
-        self._model = model
-        self._engine = Engine(model, max_length, max_batch, options if compile else None)
+        self._model = adapters.unwrapped(model)
+        self._engine = Engine(self._model, max_length, max_batch, options if compile else None)
 
     def generate(
         self,

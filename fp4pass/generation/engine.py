@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin
 
 from fp4pass import torch_private
+from fp4pass.generation import adapters
 from fp4pass.generation.caching import cache_keyword
 from fp4pass.generation.checks import TRIAL_TOKENS, Limit, Trial
 from fp4pass.generation.cuda_graphs import Recorder
@@ -45,6 +46,7 @@ class Engine:
         self, model: Any, max_length: int, max_batch: int, options: Mapping[str, Any] | None
     ) -> None:
         _check_interface(model)
+        adapters.check(model)
         self.max_length, self.max_batch = max_length, max_batch
         self._model, self.options = weakref.ref(model), options
         self._lock = threading.RLock()
@@ -71,10 +73,13 @@ class Engine:
     def begin(self) -> object:
         """Ends any other answer. Returns what the new one is to show for each of its turns."""
         with self._lock, _inferring():
-            if self._snapshot.is_stale() or self._autocast != _autocast(self.runner.device):
+            adapters.check(self._model())
+            is_stale = self._snapshot.is_stale() or self.runner.is_stale()
+            if is_stale or self._autocast != _autocast(self.runner.device):
                 self._build(self._model())
             elif self._snapshot.was_written():
                 self.runner.forget()
+            self.runner.refresh()
             self._answer = object()
             return self._answer
 
@@ -214,7 +219,7 @@ def checked_prompt(prompt: Tensor | Sequence[int], model: Any) -> Tensor:
         raise Error("the prompt is empty")
     if ids.dtype not in (torch.int32, torch.int64) or ids.shape[:-1] not in ((), (1,)):
         raise Error(f"the prompt must be one sequence of ids, not {ids.dtype} {list(ids.shape)}")
-    size = model.get_input_embeddings().num_embeddings
+    size = len(model.get_input_embeddings().weight)
     if not 0 <= ids.min() <= ids.max() < size:
         raise Error(f"the prompt has a token id outside the model's vocabulary of {size}")
     return ids.flatten().to(torch.int64, copy=True)

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fp4pass import torch_private
 from fp4pass.generation import layer_cache
+from fp4pass.generation.adapters import Adapters
 from fp4pass.generation.building import dry_run, kind_of
 from fp4pass.generation.caching import cache_keyword
 from fp4pass.generation.checks import TRIAL_TOKENS, Trial, never_waiting
@@ -56,6 +57,7 @@ class LayeredRunner(Runner):
         self._batch = Batch(max_batch, max_length, preferences.encode())
         self._cache = {cache_keyword(model): SlotCache(max_length)}
         self._model = shadow_of(model, layer_cache.ATTENTION)
+        self._adapters = Adapters(model, self._model)
         linear_attention.bind(self._model)
         self._slots = _give_slots(self._model, self._batch)
         self._layers = _Layers(self._model)
@@ -96,6 +98,13 @@ class LayeredRunner(Runner):
         size = min(size for size, tokens in self._passes if tokens == 1 and size >= len(rows))
         self._select(rows, 1)
         self._passes[size, 1]()
+
+    def is_stale(self) -> bool:
+        return self._adapters.is_stale()
+
+    def refresh(self) -> None:
+        if self._adapters.refresh():
+            self.forget()
 
     def forget(self) -> None:
         self._prompts.clear()

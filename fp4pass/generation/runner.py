@@ -33,6 +33,13 @@ class Runner:
     def step(self, rows: Sequence[int]) -> None:
         raise NotImplementedError
 
+    def is_stale(self) -> bool:
+        """Whether it cannot follow the adapters that the model has switched to."""
+        return False
+
+    def refresh(self) -> None:
+        """Takes up the model's active adapters, for the prompts that follow."""
+
     def forget(self) -> None:
         """After this, no prompt relies on what the cache holds."""
 

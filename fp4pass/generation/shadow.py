@@ -11,7 +11,7 @@ from fp4pass import torch_private
 
 
 def shadow_of(model: Any, attention: str | None = None) -> Any:
-    """`attention` names the implementation that the copy is to use, if not the model's."""
+    """A copy in eval mode. `attention` names its implementation, if that is not the model's."""
     configs: dict[int, Any] = {}
     shadow = _copy(model, {}, configs)
     if attention is not None:
@@ -28,6 +28,7 @@ def _copy(module: nn.Module, copies: dict[nn.Module, Any], configs: dict[int, An
             if isinstance(held, PreTrainedConfig):
                 held = copy.deepcopy(held, configs)
             vars(twin)[name] = copy.copy(held) if isinstance(held, dict | set) else held
+        twin.training = False
         for name, child in torch_private.children(module).items():
             if child is not None:
                 torch_private.children(twin)[name] = _copy(child, copies, configs)

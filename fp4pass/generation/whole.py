@@ -3,12 +3,13 @@
 Prompts are read in eager mode, into transformers' static cache.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWindowLayer
 
 from fp4pass.generation.caching import cache_keyword
@@ -29,9 +30,12 @@ class WholeRunner(Runner):
         ]
         self._cache_argument = {cache_keyword(model): self._cache}
         self._step = _next_logits if options is None else compiled(_next_logits, options)
+        self._training = weakref.WeakSet[nn.Module]()
 
     def start(self, prompts: Sequence[Tensor]) -> None:
-        (prompt,) = prompts
+        (prompt,), model = prompts, self._model()
+        assert model is not None
+        self._training = weakref.WeakSet(module for module in model.modules() if module.training)
         self._cache.reset()
         self.lengths.zero_()
         upload(self.tokens[0, : len(prompt)], prompt)
@@ -54,9 +58,22 @@ class WholeRunner(Runner):
     def _advance(self, count: int, forward: Callable[..., Tensor]) -> None:
         positions = self.lengths[:1, None] + torch.arange(count, device=self.device)
         ids = self.tokens[:1].gather(1, positions)
-        logits = forward(self._model(), self._cache_argument, ids, positions)
+        with _evaluating(list(self._training)):
+            logits = forward(self._model(), self._cache_argument, ids, positions)
         self._store(self.lengths.new_zeros(1), logits)
         self.lengths += count
+
+
+@contextlib.contextmanager
+def _evaluating(training: Sequence[nn.Module]) -> Iterator[None]:
+    """Turns dropout off. PEFT leaves it on in a new adapter, even in a model in eval mode."""
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _next_logits(model: Any, cache: dict[str, Any], ids: Tensor, positions: Tensor) -> Tensor:
