@@ -55,7 +55,7 @@ class Options:
 
     def target(self, device: torch.device) -> Target:
         """What to lower for, given where the tensors are."""
-        return Target.of(self.arch or arch_of(device), self.assume_installed)
+        return Target.of(self.arch or arch_of(device), self.assume_installed, device)
 
 
 _OWN_KEYS = (

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from fp4pass import trial
 from fp4pass.kernels.errors import Error
 from fp4pass.lowering import advice
 from fp4pass.lowering.backends import BACKENDS
-from fp4pass.lowering.choice import ACTIVATION_MODES, Choice, first_offer
+from fp4pass.lowering.choice import ACTIVATION_MODES, Choice, choose, first_offer
 from fp4pass.lowering.layouts import CHECKPOINT
 from fp4pass.lowering.problem import Offer, Problem, Refusal, Sizes
 from fp4pass.lowering.targets import CPU, Target
@@ -77,6 +78,8 @@ class Preferences:
 
     def choose(self, problem: Problem, target: Target) -> Choice:
         """The kernels for a layer, with a warning when a GPU is left to plain torch unasked."""
+        while refused := self._refusing(problem, target):
+            target = refused
         choice = advice.advise(*self._question(problem, target))
         unasked = target.arch != CPU and self.allowed_backends is None
         if unasked and choice.steps[0].backend == "reference":
@@ -100,8 +103,17 @@ class Preferences:
         return wanted.pop() if len(wanted) == 1 else CHECKPOINT
 
     def _best_layout(self, problem: Problem, target: Target) -> str:
-        target = advice.proven(*self._question(problem, target))
-        return advice.best_layout(*self._question(problem, target))
+        layout = advice.best_layout(*self._question(problem, target))
+        refused = self._refusing(dataclasses.replace(problem, layout=layout), target)
+        return self._best_layout(problem, refused) if refused else layout
+
+    def _refusing(self, problem: Problem, target: Target) -> Target | None:
+        """`target` without the first provider that would be chosen but fails its trial, if any."""
+        for step in choose(*self._question(problem, target)).steps:
+            if fault := trial.refusal(step, problem, target):
+                tools = target.toolchain.with_fault(step.backend, fault)
+                return dataclasses.replace(target, toolchain=tools)
+        return None
 
     def _question(
         self, problem: Problem, target: Target

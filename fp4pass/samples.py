@@ -1,11 +1,12 @@
 """Random layers, for `fp4pass doctor`, the benchmarks and the tests."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fp4pass.kernels.operands import Projection
+from fp4pass.kernels.operands import Experts, Projection
 from fp4pass.lowering.formats import FORMATS, QuantWeight
 
 if TYPE_CHECKING:
@@ -24,6 +25,11 @@ def usual_scheme(format: str) -> str:
     return {"fp8_channel": "fp8_token", "fp8_block": "fp8_group"}.get(format, format)
 
 
+def _uniform(shape: Sequence[int], device: Device) -> Tensor:
+    """In float32, also while a model is being loaded under another default type."""
+    return torch.rand(tuple(shape), dtype=torch.float32, device=device)
+
+
 def random_weight(format: str, *shape: int, device: Device = "cpu", **kwargs: Any) -> QuantWeight:
     """[(E,) N, K] with every code, and a different scale for each block and expert.
 
@@ -34,10 +40,10 @@ def random_weight(format: str, *shape: int, device: Device = "cpu", **kwargs: An
     if spec.bits == 8:
         data = torch.where(data & 0x7F == 0x7F, 0, data).view(torch.float8_e4m3fn)  # not NaN
     step = k**-0.5 / (3 if spec.bits == 4 else 100)
-    spread = torch.exp2(3 * torch.rand((*experts, *spec.scale_shape(n, k)), device=device) - 2)
+    spread = torch.exp2(3 * _uniform((*experts, *spec.scale_shape(n, k)), device) - 2)
     if format == "nvfp4":
         scale = (64 * spread).to(torch.float8_e4m3fn)
-        kwargs.setdefault("global_scale", step / 64 * (0.5 + torch.rand(experts, device=device)))
+        kwargs.setdefault("global_scale", step / 64 * (0.5 + _uniform(experts, device)))
     elif spec.is_mx:
         scale = (127 + torch.log2(step * spread).round()).to(torch.uint8)
     else:
@@ -46,12 +52,28 @@ def random_weight(format: str, *shape: int, device: Device = "cpu", **kwargs: An
 
 
 def random_projection(
-    format: str, *shape: int, dtype: torch.dtype | None = None, device: Device = "cpu"
+    format: str,
+    *shape: int,
+    dtype: torch.dtype | None = None,
+    device: Device = "cpu",
+    scheme: str = "",
 ) -> Projection:
     """The same as kernels take it, with an input scale. Given a `dtype`, it has a bias of it."""
     w = random_weight(format, *shape, device=device, input_scale=_INPUT_SCALES.get(format))
     bias = None if dtype is None else torch.randn(shape[:-1], dtype=dtype, device=device)
-    return Projection(FORMATS[format], w.data, w.scale, w.global_scale, w.input_scale, bias)
+    scale = w.scale
+    if scheme == "fp8_group_ue8m0":  # which declares that the weight's scales are powers of two
+        scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return Projection(FORMATS[format], w.data, scale, w.global_scale, w.input_scale, bias)
+
+
+def random_block(
+    format: str, count: int, hidden: int, width: int, activation: str, **kwargs: Any
+) -> Experts:
+    """Gated experts as kernels take them. `kwargs` go to `random_projection`."""
+    shapes = (width, hidden), (width, hidden), (hidden, width)
+    gate, up, down = (random_projection(format, count, *shape, **kwargs) for shape in shapes)
+    return Experts(gate, up, down, activation)
 
 
 def random_experts(
@@ -86,5 +108,5 @@ def random_routing(
     tokens: int, count: int, top_k: int, device: Device = "cpu"
 ) -> tuple[Tensor, Tensor]:
     """Distinct expert ids for each token, and float32 weights that sum to one."""
-    scores, ids = torch.rand(tokens, count, device=device).topk(top_k)
+    scores, ids = _uniform((tokens, count), device).topk(top_k)
     return ids, (4 * scores).softmax(-1)

@@ -3,28 +3,12 @@
 import dataclasses
 import functools
 
-from fp4pass.lowering import layouts, providers
+from fp4pass.lowering import layouts
 from fp4pass.lowering.choice import ANY_LAYOUT, Choice, Step, choose
 from fp4pass.lowering.problem import Problem
 from fp4pass.lowering.targets import Target
 
 Allowed = tuple[str, ...] | None
-
-
-def proven(problem: Problem, target: Target, activations: str, allowed: Allowed) -> Target:
-    """`target`, less any provider that would be chosen and then fails to load on this machine."""
-    while target.is_here:
-        anyhow = dataclasses.replace(problem, layout=ANY_LAYOUT)
-        steps = (
-            s for p in (problem, anyhow) for s in choose(p, target, activations, allowed).steps
-        )
-        faults = {s.backend: fault for s in steps if (fault := providers.load_fault(s.backend))}
-        if not faults:
-            break
-        tools = target.toolchain
-        tools = dataclasses.replace(tools, faults=(*tools.faults, *faults.items()))
-        target = dataclasses.replace(target, toolchain=tools)
-    return target
 
 
 def best_layout(problem: Problem, target: Target, activations: str, allowed: Allowed) -> str:
@@ -44,7 +28,6 @@ def best_layout(problem: Problem, target: Target, activations: str, allowed: All
 @functools.cache
 def advise(problem: Problem, target: Target, activations: str, allowed: Allowed) -> Choice:
     """The choice, with a hint for each thing that would unlock a faster kernel."""
-    target = proven(problem, target, activations, allowed)
     choice = choose(problem, target, activations, allowed)
 
     def packed_steps(target: Target, activations: str) -> tuple[Step, ...]:

@@ -157,6 +157,13 @@ _LOADERS = {
     "cutlass": (lambda: importlib.import_module("flashinfer"), _GET_FLASHINFER),
     "deepgemm": (_load_deepgemm, _GET_VLLM),
 }
+NAMES = tuple(_LOADERS)  # of the backends that have a provider
+# For one that loads, and then fails on the GPU.
+TRIAL_REMEDIES = {
+    "marlin": f"update the driver, or install a vLLM {VLLM} that was built for this GPU",
+    "cutlass": "check the toolkit in CUDA_HOME, or set MAX_JOBS=2 if its build ran out of memory",
+    "deepgemm": "check the toolkit in CUDA_HOME, which builds its kernels",
+}
 
 
 @functools.cache

@@ -108,11 +108,26 @@ class Target:
     arch: Arch
     toolchain: Toolchain = CURRENT
     is_here: bool = False  # whether its providers can be tried out before they are relied on
+    device: torch.device | None = None  # where the tensors are, if that is known
 
     @staticmethod
-    def of(arch: Arch, assume_installed: bool = False) -> "Target":
+    def of(
+        arch: Arch, assume_installed: bool = False, device: torch.device | None = None
+    ) -> "Target":
         """`arch` with the tools of this machine, or with every tool at its current version."""
         if assume_installed or arch == CPU:
             return Target(arch)
         tools = installed_toolchain()
-        return Target(arch, tools, is_here=tools.driver is not None)
+        return Target(arch, tools, is_here=tools.driver is not None, device=device)
+
+    def gpu(self) -> torch.device | None:
+        """This machine's GPU of this architecture: the tensors', or else the one most in use."""
+        every = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+        gpus = [gpu for gpu in every if arch_of(gpu) == self.arch]
+        if self.device in gpus:
+            return self.device
+
+        def use(gpu: torch.device) -> tuple[int, bool]:
+            return torch.cuda.memory_reserved(gpu), gpu.index == torch.cuda.current_device()
+
+        return max(gpus, key=use, default=None)

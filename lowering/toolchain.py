@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -36,6 +36,9 @@ class Toolchain:
 
     def fault(self, backend: str) -> str | None:
         return dict(self.faults).get(backend)
+
+    def with_fault(self, backend: str, fault: str) -> "Toolchain":
+        return replace(self, faults=(*self.faults, (backend, fault)))
 
     def refuse_triton(self, arch: "Arch") -> str | None:
         if self.ptxas is None:

@@ -13,7 +13,7 @@ from fp4pass.kernels.operands import (
     Projection,
 )
 from fp4pass.kernels.reference import OSS_ALPHA, OSS_LIMIT
-from fp4pass.lowering import providers
+from fp4pass.lowering import providers, warm_up
 from fp4pass.lowering.backend import Backend, Kernel
 from fp4pass.lowering.layouts.padding import padded
 from fp4pass.lowering.problem import (
@@ -83,21 +83,25 @@ def _refuse_experts(problem: Problem) -> Refusal | None:
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
+    shape = "linear", weight.n, weight.k, x.dtype
+    return warm_up.call(lambda: _linear(x, weight, scheme), shape, x)
+
+
+def _linear(x: Tensor, weight: Projection, scheme: str) -> Tensor:
     from fp4pass.kernels.triton import epilogue, inputs
 
     static = inputs.static_scale(x, scheme, [weight])
     assert static is not None
     data, scale, _ = inputs.quantize(x, scheme, static, order="tiles")
-    with torch.cuda.device_of(x):  # it launches on the current device
-        product = providers.library("cutlass").mm_fp4(
-            a=data,
-            b=weight.data.contiguous().T,
-            a_descale=_as_matrix(scale),
-            b_descale=_as_matrix(weight.scale).T,
-            alpha=(static * _factor(weight)).reshape(1),
-            out_dtype=x.dtype,
-            backend="cutlass",
-        )
+    product = providers.library("cutlass").mm_fp4(
+        a=data,
+        b=weight.data.contiguous().T,
+        a_descale=_as_matrix(scale),
+        b_descale=_as_matrix(weight.scale).T,
+        alpha=(static * _factor(weight)).reshape(1),
+        out_dtype=x.dtype,
+        backend="cutlass",
+    )
     return epilogue.finish([product], [weight._replace(global_scale=None)])
 
 
@@ -157,6 +161,13 @@ def _routing(ids: Tensor, weights: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def experts(
     hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str, arch: Arch
 ) -> Tensor:
+    down, has_bias = block.down, any(weight.bias is not None for weight in block.projections)
+    kind = scheme, hidden.dtype, block.activation, has_bias
+    shape = "experts", block.num_experts, ids.shape[1], down.n, down.k, *kind
+    return warm_up.call(lambda: _experts(hidden, ids, weights, block, scheme), shape, hidden)
+
+
+def _experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, scheme: str) -> Tensor:
     library, up, down = providers.library("cutlass"), block.first[0], block.down
     x = F.pad(hidden, (0, -hidden.shape[1] % 128)).contiguous()
     ones = torch.ones(block.num_experts, dtype=torch.float32, device=x.device)

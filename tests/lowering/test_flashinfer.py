@@ -5,6 +5,7 @@ its documentation and source say. That checks what we pass, and nothing about th
 """
 
 import contextlib
+import dataclasses
 import inspect
 from types import SimpleNamespace
 
@@ -12,13 +13,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fp4pass import trial
 from fp4pass.kernels import codec, reference
 from fp4pass.kernels.operands import MXFP4, MXFP8, NVFP4, Projection
 from fp4pass.kernels.tiling import tile_scales, untile_scales
 from fp4pass.kernels.triton import inputs
-from fp4pass.lowering import layouts, providers
+from fp4pass.lowering import layouts, providers, warm_up
 from fp4pass.lowering.backends import cutlass
-from fp4pass.lowering.targets import ARCHS
+from fp4pass.lowering.targets import ARCHS, Target
+from fp4pass.preferences import Preferences
+from tests.lowering.test_choice import problem
 from tests.support.helpers import (
     experts_block,
     projection,
@@ -128,12 +132,14 @@ def cutlass_fused_moe(c):
 
 @pytest.fixture(autouse=True)
 def library(monkeypatch):
+    monkeypatch.setenv("FP4PASS_TUNE", "0")
     moe = bound_to(flashinfer.fused_moe.cutlass_fused_moe, cutlass_fused_moe)
     stand_in = SimpleNamespace(
         mm_fp4=bound_to(flashinfer.mm_fp4, mm_fp4),
         mxfp8_quantize=bound_to(flashinfer.mxfp8_quantize, mxfp8_quantize),
         fused_moe=SimpleNamespace(cutlass_fused_moe=moe),
         tllm_enums=flashinfer.tllm_enums,
+        jit=flashinfer.jit,
     )
     monkeypatch.setattr(providers, "library", lambda backend: stand_in)
     return stand_in
@@ -207,6 +213,42 @@ def test_an_expert_that_a_token_names_twice_counts_twice():
     packed = block.of(layouts.convert(block.projections, "cutlass"))
     actual = cutlass.experts(hidden, ids, weights, packed, "nvfp4", ARCHS["sm120"])
     assert relative_error(actual, reference.experts(hidden, ids, weights, block, "nvfp4")) < 1e-5
+
+
+def test_each_shape_and_number_of_experts_per_token_is_tuned_once(linear, monkeypatch):
+    tuned = []
+    monkeypatch.delenv("FP4PASS_TUNE")
+    monkeypatch.setattr(warm_up, "_ready", set())
+    monkeypatch.setattr(warm_up, "_tune", lambda kernel, shape, device: tuned.append(shape))
+    for n, tokens in ((160, 7), (160, 40), (192, 7)):
+        linear(n, tokens)
+    block = experts_block(random_experts("nvfp4", 4, 128, 128, input_scale=0.01))
+    block = block.of(layouts.convert(block.projections, "cutlass"))
+    for tokens, top_k in ((2, 1), (3, 1), (2, 2)):
+        operands = torch.randn(tokens, 128), *random_routing(tokens, 4, top_k), block
+        cutlass.experts(*operands, "nvfp4", ARCHS["sm120"])
+    assert [shape[0] for shape in tuned] == ["linear", "linear", "experts", "experts"]
+
+
+@pytest.mark.parametrize(
+    ("op", "format", "scheme", "activation"),
+    [
+        ("linear", "nvfp4", "nvfp4", ""),
+        ("experts", "nvfp4", "nvfp4", "silu"),
+        ("experts", "nvfp4", "nvfp4", "relu2"),
+        ("experts", "mxfp4", "mxfp8", "swiglu_oss"),
+    ],
+)
+def test_the_trial_call_is_one_that_it_takes(op, format, scheme, activation, linear, monkeypatch):
+    monkeypatch.setattr(providers, "load_fault", lambda backend: None)
+    monkeypatch.setattr(Target, "gpu", lambda target: torch.device("cpu"))
+    monkeypatch.setattr(trial, "_results", {})
+    kind = {"activation": activation, "gated": activation not in ("", "relu2")}
+    asked = dataclasses.replace(problem(op, format, scheme), **kind)
+    choice = Preferences("fp8" if format == "mxfp4" else "auto", ("cutlass",)).choose(
+        asked, Target(ARCHS["sm120"], is_here=True)
+    )
+    assert choice.steps[0].backend == "cutlass" and list(trial._results.values()) == [None]
 
 
 def test_flashinfer_reads_our_tiled_scales_back():
