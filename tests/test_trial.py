@@ -22,7 +22,7 @@ from fp4pass.lowering.toolchain import CURRENT
 from fp4pass.preferences import Preferences
 from tests.lowering.test_choice import problem
 from tests.support import refusals
-from tests.support.helpers import random_weight
+from tests.support.helpers import random_weight, rounding_experts
 
 BF16 = torch.bfloat16
 BLOCK_FP8 = problem("linear", "fp8_block", "fp8_group")
@@ -38,19 +38,6 @@ def linear(x, weight, scheme, arch):
     return reference.linear(x, *layouts.readable([weight]), scheme)
 
 
-def experts(hidden, ids, weights, block, scheme, arch):
-    """Each product is rounded to 16 bits, as by the real kernels."""
-    block, out = block.of(layouts.readable(block.projections)), 0
-    for index in range(block.num_experts):
-        gate, up, down = (weight and weight.expert(index) for weight in block[:3])
-        x = hidden
-        if up:
-            first = (w and reference.linear(x, w, scheme).float() for w in (gate, up))
-            x = reference.activate(block.activation, *first).to(x.dtype)
-        out += reference.linear(x, down, scheme) * (weights * (ids == index)).sum(1, keepdim=True)
-    return out.to(hidden.dtype)
-
-
 @pytest.fixture
 def machine(monkeypatch):
     """Has every provider. `calls` are their kernels' calls, and `spoil` changes what those give."""
@@ -64,7 +51,7 @@ def machine(monkeypatch):
         return dataclasses.replace(BACKENDS[backend].kernels[op], run=run)
 
     for backend in providers.NAMES:
-        for op, right in (("linear", linear), ("experts", experts)):
+        for op, right in (("linear", linear), ("experts", rounding_experts)):
             monkeypatch.setitem(BACKENDS[backend].kernels, op, stand_in(backend, op, right))
     monkeypatch.setattr(providers, "load_fault", found.loaded.append)
     monkeypatch.setattr(targets, "installed_toolchain", lambda: CURRENT)

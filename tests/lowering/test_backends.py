@@ -11,6 +11,7 @@ import fp4pass
 from fp4pass.kernels import codec
 from fp4pass.kernels.operands import Projection
 from fp4pass.kernels.tiling import tile_scales
+from fp4pass.lowering import warm_up
 from fp4pass.lowering.formats import FORMATS, INPUT_SCHEMES
 from fp4pass.lowering.targets import arch_of
 from fp4pass.state import QuantLayer
@@ -250,3 +251,18 @@ def test_the_block_scaled_kernel_wherever_triton_compiles_it(format, scheme, fp8
     x = torch.randn(150, 608, dtype=BF16, device="cuda")
     expected = codec.round_input(x.float(), scheme, None) @ codec.dequantize(weight).T
     assert relative_error(scaled.linear(x, weight, scheme, fp8_gpu), expected) < 0.004
+
+
+@pytest.mark.parametrize("op", LAYERS)
+def test_flashinfer_is_tuned_by_the_first_call_and_stays_right(op, tmp_path, monkeypatch):
+    monkeypatch.setenv("FP4PASS_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("FP4PASS_TUNE", raising=False)
+    monkeypatch.setattr(warm_up, "_ready", set())
+    # Widths that no other test has, since FlashInfer remembers what it has tuned in this process.
+    module = fp4pass.QuantLinear(random_weight("nvfp4", 896, 768, **declaring("nvfp4")))
+    args, bound = [torch.randn(300, 768).to(BF16)], 0.006
+    if op == "experts":
+        module = random_experts("nvfp4", 6, 768, 896, **declaring("nvfp4"))
+        args, bound = [*args, *random_routing(300, 6, 2)], 0.07
+    run_and_compare(module, args, "cutlass", bound)
+    assert len(list(tmp_path.glob("flashinfer-*"))) == 1

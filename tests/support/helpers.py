@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from fp4pass.kernels import reference
 from fp4pass.kernels.operands import Experts, Projection
+from fp4pass.lowering import layouts
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.samples import random_experts, random_routing, random_weight  # noqa: F401
 
@@ -35,3 +37,16 @@ def experts_block(module):
     parts = (module.gate_proj, module.up_proj, module.down_proj)
     gate, up, down = (part and part.projection() for part in parts)
     return Experts(gate, up, down, module.activation)
+
+
+def rounding_experts(hidden, ids, weights, block, scheme, arch):
+    """Experts in plain torch that round each product to 16 bits, as the real kernels do."""
+    block, out = block.of(layouts.readable(block.projections)), 0
+    for index in range(block.num_experts):
+        gate, up, down = (weight and weight.expert(index) for weight in block[:3])
+        x = hidden
+        if up:
+            first = (w and reference.linear(x, w, scheme).float() for w in (gate, up))
+            x = reference.activate(block.activation, *first).to(x.dtype)
+        out += reference.linear(x, down, scheme) * (weights * (ids == index)).sum(1, keepdim=True)
+    return out.to(hidden.dtype)
