@@ -26,6 +26,7 @@ log = logging.getLogger("fp4pass")
 _MOST_TOKENS = 8192  # that are tuned for; FlashInfer's own limit for experts
 _is_tuning_wanted = contextvars.ContextVar("is_tuning_wanted", default=True)
 _ready: set[Hashable] = set()
+_postponed: dict[int, dict[Hashable, Callable[[], object]]] = {}  # by the thread that will tune
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -39,6 +40,23 @@ def untuned() -> Iterator[None]:
         _is_tuning_wanted.reset(token)
 
 
+@contextlib.contextmanager
+def tuning_afterwards() -> Iterator[None]:
+    """Postpone the tuning of every thread's calls in here, and do it at the end.
+
+    The tuner captures CUDA graphs in the global mode, in which another thread's allocation fails.
+    """
+    with _ONE_AT_A_TIME:
+        _postponed[threading.get_ident()] = {}
+    try:
+        yield
+    finally:
+        with _ONE_AT_A_TIME:
+            calls = _postponed.pop(threading.get_ident())
+    for again in calls.values():
+        again()
+
+
 def call(kernel: Callable[[], Tensor], shape: Hashable, x: Tensor) -> Tensor:
     """`kernel()` on the device of `x`, once it is built and tuned for layers of this `shape`."""
     tunes = _is_tuning_wanted.get() and os.environ.get("FP4PASS_TUNE") != "0"
@@ -46,7 +64,10 @@ def call(kernel: Callable[[], Tensor], shape: Hashable, x: Tensor) -> Tensor:
     with torch.cuda.device_of(x):  # mm_fp4 launches on the current device, wherever its input is
         if key not in _ready and not aside.is_capturing(x.device):
             with _ONE_AT_A_TIME:
-                if key not in _ready:
+                if tunes and _postponed:
+                    _build(kernel, x.device)
+                    next(iter(_postponed.values()))[key] = lambda: call(kernel, shape, x)
+                elif key not in _ready:
                     _build(kernel, x.device)
                     if tunes:
                         _tune(kernel, shape, x.device)

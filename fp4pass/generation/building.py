@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fp4pass import ops, torch_private
+from fp4pass.lowering import warm_up
 
 _MOST_THREADS = 12  # beyond which they wait for the interpreter's lock
 
@@ -51,7 +52,8 @@ def _call(op: Any, args: Any, stream: torch.cuda.Stream | None) -> None:
 @contextlib.contextmanager
 def dry_run() -> Iterator[None]:
     """Passes in here give nonsense. At the end, all kernels that they need are built."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    with warm_up.tuning_afterwards(), ThreadPoolExecutor(threads) as pool:
         with _DryRun(pool) as mode:
             yield
         for call in mode.calls.values():

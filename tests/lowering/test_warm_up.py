@@ -8,11 +8,13 @@ import os
 import shutil
 import sysconfig
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fp4pass
+from fp4pass.generation import building
 from fp4pass.kernels.runtime import aside
 from fp4pass.lowering import providers, warm_up
 
@@ -111,6 +113,21 @@ def test_nothing_is_tuned_during_a_capture_for_samples_or_when_turned_off(timed,
         assert tile_for(2000) == -1
     assert not timed
     assert tile_for(2000) == 1
+
+
+def test_decoders_threads_that_build_kernels_leave_the_tuning_until_they_are_done(timed):
+    with building.dry_run(), ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(tile_for, (40, 2000))) == [-1, -1] and not timed
+    assert timed
+    timed.clear()
+    assert tile_for(2000) == 1 and not timed
+
+
+def test_a_postponed_tuning_is_not_lost_to_an_error(timed):
+    with pytest.raises(ZeroDivisionError), warm_up.tuning_afterwards():
+        tile_for(40)
+        raise ZeroDivisionError
+    assert not timed and tile_for(2000) == 1
 
 
 def test_tuning_that_fails_is_a_warning_unless_it_broke_the_gpu(timed, monkeypatch, caplog):
