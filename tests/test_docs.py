@@ -13,10 +13,13 @@ EXPECTED = {
     "plan_for_other_gpus.py": r"on sm80.*on sm90.*deepgemm.*DeepGEMM has no kernels for sm110",
     "your_own_backend.py": r"lowered_linear.*1:reference/16bit.*silu",
 }
+TESTED_ELSEWHERE = {"fine_tune.py"}  # which needs a model and peft
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))
+@pytest.mark.parametrize(
+    "name", sorted({path.name for path in ROOT.glob("examples/*.py")} - TESTED_ELSEWHERE)
+)
 def test_example(name, capsys):
     runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
     assert re.search(EXPECTED[name], capsys.readouterr().out, re.DOTALL)
