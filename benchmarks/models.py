@@ -232,9 +232,24 @@ def regret(model: Any, **options: Any) -> float:
     answer = prompt.new_tensor([list(decoder.generate(prompt, CHECKED))])
     for log in logs:
         log.repeats = True
+    return regret_of(model, prompt, answer)
+
+
+def regret_of(model: Any, prompt: Tensor, answer: Tensor) -> float:
     ids = torch.cat([prompt, answer[:, :-1]], 1)
     logits = model(ids, use_cache=False, logits_to_keep=CHECKED).logits[0].float()
     return float(((logits.amax(1) - logits.gather(1, answer.T)[:, 0]) / logits.std(1)).mean())
+
+
+def checked(behind: float) -> float:
+    if not behind < MAX_REGRET:
+        raise SystemExit(f"the answer is wrong: it is {behind:.3f} behind the likeliest tokens")
+    return behind
+
+
+def machine(device: torch.device) -> str:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return f"{card}, torch {torch.__version__}"
 
 
 def model_of(args: argparse.Namespace) -> Any:
@@ -251,9 +266,7 @@ def cold_run(args: argparse.Namespace) -> Figures:
     del decoder
     if model.device.type == "cuda":
         figures[f"GiB of scratch for {VERY_LONG} tokens"] = scratch_gib(model)
-    if not (behind := regret(model)) < MAX_REGRET:
-        raise SystemExit(f"the answer is wrong: it is {behind:.3f} behind the likeliest tokens")
-    return {**figures, "regret": behind}
+    return {**figures, "regret": checked(regret(model))}
 
 
 def warm_run(args: argparse.Namespace) -> Figures:
@@ -273,8 +286,7 @@ def main() -> None:
         for run in (cold_run, warm_run):  # each in a new process, which remembers nothing
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 figures |= pool.submit(run, args).result()
-    card = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "CPU"
-    print(f"{card}, torch {torch.__version__}; {args.model} in {args.format}")
+    print(f"{machine(args.device)}; {args.model} in {args.format}")
     for name, value in figures.items():
         print(f"{name:45}{value:12,.3f}")
 
