@@ -30,6 +30,7 @@ from fp4pass.bench import timing
 from fp4pass.loading import layers, planning
 from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
+from fp4pass.loading.sources import Slot
 
 Figures = dict[str, float]
 SHORT, PROMPTS, BATCHES = 128, (128, 2048, 8192), (1, 8, 32)
@@ -69,7 +70,7 @@ def random_model(source: str, device: torch.device, format: str | None, ignore: 
     return fp4pass.prepack(model.eval()) if packed else model.eval()
 
 
-def random_projection(format: str, slot: layers.Slot, device: torch.device) -> Projection:
+def random_projection(format: str, slot: Slot, device: torch.device) -> Projection:
     bias = torch.zeros(slot.shape[:-1], dtype=torch.bfloat16, device=device)
     weight = samples.random_weight(format, *slot.shape, device=device)
     return Projection(weight, bias if slot.has_bias else None)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fp4pass.generation.custom import generate
     from fp4pass.generation.decoder import Decoder
     from fp4pass.loading import load
+    from fp4pass.loading.registration import register
     from fp4pass.pipeline import explain, lower, rewrite
     from fp4pass.report import Report
     from fp4pass.tensorrt.engine import load_tensorrt
@@ -30,6 +31,7 @@ _HOMES = {
     "lower": "pipeline",
     "prepack": "weights.packing",
     "quantize": "weights.quantization",
+    "register": "loading.registration",
     "rewrite": "pipeline",
 }
 
@@ -48,6 +50,7 @@ __all__ = [
     "lower",
     "prepack",
     "quantize",
+    "register",
     "rewrite",
 ]
 

@@ -20,7 +20,7 @@ from fp4pass.lowering import plan as plans
 from fp4pass.options import Options
 from fp4pass.preferences import Preferences
 from fp4pass.recognise import assert_in_graph, recognise
-from fp4pass.report import Fusion, Layer, Report
+from fp4pass.report import Fusion, Layer, Report, dequantized
 
 _Entry = TypeVar("_Entry")
 _STALE = "one of its tensors is reshaped in place, so it chooses its kernels as in eager mode"
@@ -165,7 +165,8 @@ def explain(
         raise
     except Exception as error:
         raise Error(f"the model could not be traced on these arguments: {error}") from error
-    return _lower_program(program, parsed)
+    report = _lower_program(program, parsed)
+    return dataclasses.replace(report, _skipped=[*report._skipped, *dequantized(model)])
 
 
 class _TensorsOnly(nn.Module):

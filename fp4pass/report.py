@@ -12,6 +12,7 @@ from typing import Any
 from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
+from torch import nn
 
 from fp4pass.lowering.choice import Choice, Step
 from fp4pass.lowering.problem import Evidence
@@ -21,6 +22,14 @@ _EVIDENCE: dict[Evidence, str] = {
     "compiled": "the tests build this kernel for this architecture, but have not run it there",
     "declared": "this kernel is meant to work on this architecture, but is untested there",
 }
+
+DEQUANTIZED = "fp4pass_dequantized"  # the attribute of a module that says why `load` unpacked it
+
+
+def dequantized(model: nn.Module) -> list[tuple[str, str]]:
+    """The name of each such module, with its reason."""
+    modules = model.named_modules()
+    return [(name, vars(m)[DEQUANTIZED]) for name, m in modules if DEQUANTIZED in vars(m)]
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def _scale_elements(values: Tensor, format: Format, scale: Tensor) -> Tensor:
     n, k = values.shape
     if format.block_k is None or format.block_n is None:
         return values.mul_(scale.reshape(-1, 1))
-    if format.block_n == 1:
+    if format.block_n == 1 and not k % format.block_k:
         return values.reshape(n, -1, format.block_k).mul_(scale[..., None]).flatten(1)
     rows = scale.repeat_interleave(format.block_n, 0)[:n]
     if k % format.block_k:

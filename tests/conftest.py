@@ -81,3 +81,15 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr("fp4pass.torch_private.compile_with_inductor", keep)
     return found
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    """`fp4pass.register()`, for one test."""
+    import transformers
+
+    import fp4pass
+
+    for owner in (transformers.PreTrainedModel, transformers.AutoConfig):
+        monkeypatch.setattr(owner, "from_pretrained", vars(owner)["from_pretrained"])
+    fp4pass.register()

@@ -35,11 +35,12 @@ QuantWeight(data, scale, format, global_scale=None, input_scale=None, *, input_s
 explain(model, *example_args, kwargs=None, **options)
 export_tensorrt(model, example_args, path, target='sm120', dynamic_shapes=None, *, activations=None, max_batch=None, max_tokens=None, max_cache=None, progress=None, static_cache=False)
 generate(model, input_ids, logits_processor, stopping_criteria, generation_config, **model_kwargs)
-load(source, device=None, dtype=None, *, revision=None, device_mesh=None, device_map=None, **options)
+load(source, device=None, dtype=None, *, revision=None, device_mesh=None, device_map=None, max_memory=None, model_class=None, token=None, cache_dir=None, subfolder='', local_files_only=False, force_download=False, **options)
 load_tensorrt(path, device=None)
 lower(graph_module, example_inputs, **options)
 prepack(model, **options)
-quantize(model, format, ignore=())
+quantize(model, format, ignore=(), *, rounding='nearest')
+register()
 rewrite(program, **options)
 Decoder.generate(prompt, max_new_tokens, *, temperature=0.0, top_k=None, top_p=None, stop_tokens=None, min_p=None, repetition_penalty=1.0, seed=None)
 Decoder.generate_batch(prompts, max_new_tokens, *, temperature=0.0, top_k=None, top_p=None, stop_tokens=None, min_p=None, repetition_penalty=1.0, seed=None)""",
@@ -55,10 +56,11 @@ def test_the_commands():
         "\n".join(lines),
         """\
 run model --prompt --quantize --max-new-tokens --compile --no-compile --device-map --activations --allowed-backends --decoder --fusions --chat
-plan model --target --allowed-backends --activations --assume-installed --world-size --json
-doctor
+plan model --target --allowed-backends --activations --assume-installed --world-size --quantize --json
+doctor --json
 bench --format --tokens --json --activations
-export model --output -o --target --max-batch --max-tokens --max-cache --dtype --activations --static-cache""",
+export model --output -o --target --max-batch --max-tokens --max-cache --dtype --activations --static-cache
+quantize model --format --output -o --rounding --ignore --revision --max-shard-size""",
     )
 
 

@@ -25,7 +25,14 @@ app.command()(quantize.quantize)
 
 def main() -> None:
     try:
-        app(prog_name="fp4pass")
-    except (Error, torch.OutOfMemoryError) as error:
+        try:
+            app(prog_name="fp4pass")
+        finally:
+            sys.stdout.flush()  # so that a full disk shows here, and not as the interpreter ends
+    except (Error, OSError, torch.OutOfMemoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
+        if isinstance(error, OSError):
+            sys.stdout = (
+                sys.stderr
+            )  # or the interpreter would try to write the rest, and fail again
         sys.exit(1)

@@ -1,13 +1,21 @@
 """`fp4pass plan`."""
 
+import dataclasses
 import json
-from typing import Annotated, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fp4pass.cli.terminal import Activations, AllowedBackends, show
-from fp4pass.loading.planning import Rank
+from fp4pass.kernels.errors import Error
+from fp4pass.loading import planning
+from fp4pass.lowering import cards
+from fp4pass.lowering.formats import FORMATS
 from fp4pass.options import Options
+
+if TYPE_CHECKING:
+    from fp4pass.planner import Rank
 
 
 def plan(
@@ -26,9 +34,13 @@ def plan(
         int | None,
         typer.Option(min=1, max=1024, help="Split the model over this many ranks."),
     ] = None,
+    quantize: Annotated[
+        str | None,
+        typer.Option(metavar="FORMAT", help=f"Plan a 16-bit model as {', '.join(FORMATS)}."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Show which kernel would serve each layer, and why. Needs neither weights nor a GPU."""
+    """Show each layer's kernel and why, and whether the model fits. Needs no weights and no GPU."""
     options = Options.parse(
         {
             "target": target,
@@ -38,15 +50,29 @@ def plan(
         }
     )
 
-    from fp4pass.loading import model as loader
+    from fp4pass import planner
+    from fp4pass.loading import spreading
+    from fp4pass.planner import memory
 
-    ranks = loader.plan_ranks(model, options, world_size or 1)
+    ranks = list(planner.ranks(model, options, world_size or 1, quantize and quantize.lower()))
     rows = [_summary(index, rank) for index, rank in enumerate(ranks)]
+    report, fullest = ranks[0].report, ranks[max(rows, key=lambda row: row["weight_bytes"])["rank"]]
+    card = cards.of(spreading.checked(None)) if target is None else cards.named(target)
+    try:
+        cache = memory.cache_of(fullest.model)
+    except Error as unknown:
+        cache, report = None, dataclasses.replace(report, _remarks=[str(unknown)])
+    fit, read = memory.summary(fullest.model, cache, card), memory.bytes_read(fullest.model)
+    bound = round(card.bandwidth / read, 1) if card and card.bandwidth and read else None
     if as_json:
-        more = {"ranks": rows} if world_size else {}
-        print(json.dumps(ranks[0].report.to_dict() | more, indent=2))
+        speed = {"weight_bytes_per_token": read, "max_tokens_per_second": bound}
+        more = {"memory": fit, "speed": speed} | ({"ranks": rows} if world_size else {})
+        print(json.dumps(report.to_dict() | more, indent=2))
         return
-    show(ranks[0].report)
+    show(report)
+    print("\nMemory" + (" of the fullest rank" if world_size else ""))
+    for label, text in _memory_rows(fit, read, bound):
+        print(f"{label:<9}{text}")
     if world_size:
         print(f"\n{'rank':>4}  {'weights':>14}  {'of which packed':>15}  backends")
         for row in rows:
@@ -54,12 +80,30 @@ def plan(
             print(f"{row['rank']:>4}  {weights:>14}  {packed:>15}  {', '.join(row['backends'])}")
 
 
-def _summary(index: int, rank: Rank) -> dict[str, Any]:
+def _memory_rows(fit: dict[str, Any], read: int, bound: float | None) -> Iterator[tuple[str, str]]:
+    yield "weights", f"{_size(fit['weight_bytes'])}, of which a token reads {_size(read)}"
+    if (per_token := fit["cache_bytes_per_token"]) is not None:
+        yield "cache", f"{per_token / 1024:,.1f} KiB a token"
+    if fit["fits"] is None:
+        yield "card", "give --target a card, such as rtx5090, to see whether the model fits"
+    elif not fit["fits"]:
+        advice = "split it with --world-size, or offload with device_map"
+        yield "card", f"the model does not fit in {_size(fit['card_bytes'])}; {advice}"
+    else:
+        context = (
+            f", with a context of up to {fit['max_context']:,} tokens" if fit["max_context"] else ""
+        )
+        yield "card", f"the model fits in {_size(fit['card_bytes'])}{context}"
+        if bound:
+            yield "decode", f"at most {bound:,.0f} tokens/s for one sequence, by memory bandwidth"
+
+
+def _summary(index: int, rank: "Rank") -> dict[str, Any]:
     layers = rank.report.to_dict()["layers"]
     return {
         "rank": index,
-        "weight_bytes": rank.weight_bytes,
-        "packed_bytes": rank.packed_bytes,
+        "weight_bytes": planning.weight_bytes(rank.model),
+        "packed_bytes": planning.packed_bytes(rank.model),
         "backends": sorted({choice["backend"] for layer in layers for choice in layer["choices"]}),
     }
 

@@ -23,6 +23,7 @@ from fp4pass.generation.sampling import Sampler, Sampling
 from fp4pass.generation.shadow import Snapshot
 from fp4pass.generation.whole import WholeRunner
 from fp4pass.kernels.errors import Error
+from fp4pass.loading.towers import refuse_media
 from fp4pass.options import Options
 from fp4pass.preferences import Preferences
 from fp4pass.state import QuantLayer
@@ -182,7 +183,8 @@ def _check_separable(model: Any) -> None:
         raise Error("it is on several devices")
     for name, module in model.named_modules():
         # transformers' own hooks collect outputs, and do nothing unless those are asked for.
-        hooks = (getattr(hook, "__module__", "") for hook in torch_private.forward_hooks(module))
+        own = (hook for hook in torch_private.forward_hooks(module) if hook is not refuse_media)
+        hooks = (getattr(hook, "__module__", "") for hook in own)
         if "forward" in vars(module) or not all(m.startswith("transformers.") for m in hooks):
             raise Error(f"{name or 'the model'} has a hook, or is split over ranks")
 

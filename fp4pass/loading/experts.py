@@ -4,6 +4,7 @@ This goes by the attributes of transformers' experts interface, and so needs no 
 """
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ ROLES = {
     "w3": "up",
     "w2": "down",
 }
+JOINED = "gate_up"  # the role of a projection that holds both
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 PARAMETERS = (*_STACKS, *(f"{stack}_bias" for stack in _STACKS))
 
@@ -30,6 +32,34 @@ PARAMETERS = (*_STACKS, *(f"{stack}_bias" for stack in _STACKS))
 def is_experts(module: nn.Module) -> bool:
     flags = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
     return all(hasattr(module, flag) for flag in flags)
+
+
+def has_stacks(module: nn.Module) -> bool:
+    """Whether this holds experts, with or without transformers' interface for them."""
+    if is_experts(module):
+        return True
+    names = ("gate_up_proj", "down_proj")
+    stacks = (getattr(module, name, None) for name in names)
+    are_stacks = all(isinstance(stack, Tensor) and stack.dim() == 3 for stack in stacks)
+    return are_stacks and module.state_dict().keys() <= set(names)
+
+
+def described(module: Any) -> Any:
+    """`module`, or for experts that lack the interface, a copy with a guess at its attributes."""
+    if is_experts(module) or not has_stacks(module):
+        return module
+    guess = copy.copy(module)
+    guess.has_gate, guess.has_bias, guess.is_concatenated = True, False, True
+    _, rows, columns = module.down_proj.shape
+    guess.is_transposed = module.gate_up_proj.shape[1:] == (columns, 2 * rows)
+    if not hasattr(module, "_apply_gate"):
+        guess._apply_gate = functools.partial(_usual_gate, getattr(module, "act_fn", nn.SiLU()))
+    return guess
+
+
+def _usual_gate(activation: Callable[[Tensor], Tensor], gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return activation(gate) * up
 
 
 def refusal(module: Any) -> str | None:
@@ -70,11 +100,13 @@ def _by_role(module: Any, first: Tensor, down: Tensor) -> dict[str, Tensor]:
     return {**(split(module, first) if module.has_gate else {"up": first}), "down": down}
 
 
-def pack(module: nn.Module, projections: Mapping[str, Projection]) -> QuantExperts:
+def pack(
+    module: nn.Module, projections: Mapping[str, Projection], kind: type[QuantExperts]
+) -> QuantExperts:
     """The replacement for `module`, which is left as it is."""
     gate, up, down = projections.get("gate"), projections["up"], projections["down"]
     own = OwnActivation(module)
-    return QuantExperts(
+    return kind(
         gate.weight if gate else None,
         up.weight,
         down.weight,
@@ -92,7 +124,8 @@ class OwnActivation(nn.Module):
         super().__init__()
         dropped = (getattr(module, name, None) for name in PARAMETERS)
         memo: dict[int, Any] = {id(tensor): None for tensor in dropped if tensor is not None}
-        memo[id(module.config)] = module.config
+        if hasattr(module, "config"):
+            memo[id(module.config)] = module.config
         self.family: Any = copy.deepcopy(module, memo)
 
     def forward(self, gate: Tensor | None, up: Tensor) -> Tensor:

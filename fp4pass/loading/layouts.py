@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,10 +10,13 @@ from torch import Tensor
 from fp4pass.kernels import codec
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Format
-from fp4pass.loading.files import Stored
 from fp4pass.loading.schemes import Scheme
+from fp4pass.loading.stored import Stored
 from fp4pass.lowering.formats import FORMATS, QuantWeight, check_width
 
+T = TypeVar("T")
+
+PRE_SCALE = "pre_quant_scale"  # AWQ's factor for each input channel
 _PARTS = {
     "weight": "data",
     "weight_packed": "data",
@@ -25,12 +27,19 @@ _PARTS = {
     "input_scale": "input_scale",
     "input_global_scale": "input_scale",
     "activation_scale": "input_scale",
+    "input_scale_2": "input_scale",
+    PRE_SCALE: "pre_scale",
     "bias": "bias",
 }
 _DIVISORS = ("weight_global_scale", "input_global_scale")
 # Any of these beside a weight marks its layer as quantized.
 MARKERS = _PARTS.keys() - {"weight", "bias"}
 INPUT_SCALES = {name for name, part in _PARTS.items() if part == "input_scale"}
+OF_INPUT = {*INPUT_SCALES, PRE_SCALE}
+
+
+class UnpackableError(Error):
+    """The tensors are valid, but no packed layer can hold them exactly."""
 
 
 class Projection(NamedTuple):
@@ -74,11 +83,45 @@ def decode(
                 f"the config declares static {input_scheme} activations, "
                 "but input_scale or input_global_scale is missing"
             )
+    if input_scheme == "fp8_group_ue8m0" and not _are_powers_of_two(scale):
+        input_scheme = "fp8_group"  # or a kernel that takes only exponents might be chosen
     weight = QuantWeight(
         data, scale, format, parts.get("global_scale"), input_scale, input_scheme=input_scheme
     )
     _check_scales(weight)
     return Projection(weight, parts.get("bias"))
+
+
+def codes(tensors: Mapping[str, T]) -> T:
+    for name in ("weight", "weight_packed"):
+        if name in tensors:
+            return tensors[name]
+    raise Error(f"weight is missing; there is only {', '.join(tensors)}")
+
+
+def shape_of(codes: Tensor | Stored) -> tuple[int, ...]:
+    """The [(E,) N, K] of a weight, going by its codes."""
+    if len(codes.shape) not in (2, 3):
+        raise Error(f"the weight has shape {list(codes.shape)}, which is not that of a matrix")
+    return (*codes.shape[:-1], codes.shape[-1] * (2 if codes.dtype == torch.uint8 else 1))
+
+
+def dequantize(tensors: Mapping[str, Tensor]) -> Tensor:
+    """The real weight in float32, with any factor for its input multiplied in."""
+    shape = shape_of(codes(tensors))
+    own = {name: tensor for name, tensor in tensors.items() if name not in OF_INPUT}
+    weight = decode(own, shape, None).weight
+    factor = pre_scale(tensors[PRE_SCALE], shape[-1]) if PRE_SCALE in tensors else 1
+    if weight.data.is_meta:
+        return torch.empty(shape, dtype=torch.float32, device="meta")
+    return weight.dequantize().mul_(factor)
+
+
+def pre_scale(factor: Tensor, k: int) -> Tensor:
+    if factor.shape != (k,):
+        raise Error(f"{PRE_SCALE} has shape {list(factor.shape)}, but the model needs [{k}]")
+    _check_factor(PRE_SCALE, factor)
+    return factor.float()
 
 
 def placeholder(scheme: Scheme, shape: tuple[int, ...], has_bias: bool) -> Projection:
@@ -101,7 +144,7 @@ def narrow(
     tensors: Mapping[str, Stored], format: Format, axis: str, part: range
 ) -> dict[str, Stored]:
     """The tensors of a valid dense weight, cut down to a `part` of its N or K `axis`."""
-    n, width = next(tensor.shape for name, tensor in tensors.items() if _PARTS[name] == "data")
+    n, width = codes(tensors).shape
     k = width * format.per_byte
     narrowed = {}
     for name, tensor in tensors.items():
@@ -110,12 +153,12 @@ def narrow(
             "data": (1, format.per_byte),
             "scale": (format.block_n or n, format.block_k or k),
         }.get(_PARTS[name], (1 if math.prod(tensor.shape) == n else n, k))
-        grid = replace(tensor, shape=(-(-n // spans[0]), -(-k // spans[1])))
         dim = "NK".index(axis)
-        if _PARTS[name] == "bias":
-            narrowed[name] = tensor if dim else tensor.narrow(0, part)
+        if _PARTS[name] in ("bias", "pre_scale"):
+            runs_along = "N" if name == "bias" else "K"
+            narrowed[name] = tensor.narrow(0, part) if axis == runs_along else tensor
         else:
-            span = spans[dim]
+            grid, span = tensor.viewed((-(-n // spans[0]), -(-k // spans[1]))), spans[dim]
             narrowed[name] = grid.narrow(dim, range(part.start // span, -(-part.stop // span)))
     return narrowed
 
@@ -131,18 +174,15 @@ def _parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, tensor in tensors.items():
         if name not in _PARTS:
             raise Error(
-                f"{name} belongs to a scheme that is not supported, such as AWQ or one with "
-                "zero points; leaving it out would change the result"
+                f"{name} belongs to a scheme that is not supported, such as one with zero "
+                "points; leaving it out would change the result"
             )
         part = _PARTS[name]
         if part in parts:
             both = " and ".join(other for other in tensors if _PARTS.get(other) == part)
             raise Error(f"there are both {both}, and only one can apply")
         if part not in ("data", "scale"):
-            if not tensor.is_floating_point():
-                raise Error(f"{name} must be floating point, not {tensor.dtype}")
-            if not tensor.is_meta and not tensor.float().isfinite().all():
-                raise Error(f"{name} holds NaN or infinity")
+            _check_factor(name, tensor)
         if name in _DIVISORS:
             tensor = torch.where(tensor == 0, 0, 1 / tensor.float())  # zero stays "never set"
         parts[part] = tensor
@@ -150,6 +190,17 @@ def _parts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if part not in parts:
             raise Error(f"{name} is missing; there is only {', '.join(tensors)}")
     return parts
+
+
+def _check_factor(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise Error(f"{name} must be floating point, not {tensor.dtype}")
+    if not tensor.is_meta and not tensor.float().isfinite().all():
+        raise Error(f"{name} holds NaN or infinity")
+
+
+def _are_powers_of_two(scale: Tensor) -> bool:
+    return scale.is_meta or not (scale.float().view(torch.int32) & 0x7FFFFF).any()
 
 
 def _format(data: Tensor, scale: Tensor, shape: tuple[int, ...], declared: Scheme | None) -> str:
@@ -166,9 +217,12 @@ def _format(data: Tensor, scale: Tensor, shape: tuple[int, ...], declared: Schem
         return declared.format
     is_exponent = scale.dtype in (torch.uint8, torch.float8_e8m0fnu)
     names = ("mxfp8", "fp8_block") if is_exponent else ("fp8_tensor", "fp8_channel", "fp8_block")
-    for name in names:
-        expected = torch.Size((*shape[:-2], *FORMATS[name].scale_shape(*shape[-2:])))
-        if scale.numel() == expected.numel():
+    shapes = {name: (*shape[:-2], *FORMATS[name].scale_shape(*shape[-2:])) for name in names}
+    # A row of tiles may have as many scales as the weight has rows.
+    if scale.shape == shapes["fp8_block"] and scale.shape[-1] > 1:
+        return names[0] if scale.shape == shapes[names[0]] else "fp8_block"
+    for name, expected in shapes.items():
+        if scale.numel() == math.prod(expected):
             return name
     raise Error(
         f"weight_scale has shape {list(scale.shape)}, which fits no FP8 format "

@@ -1,13 +1,11 @@
-"""Loads a model, or plans its kernels.
+"""Loads a model.
 
-Both first pack a weightless model on the meta device, so most errors show before any weight is
-read.
+It first packs a weightless model on the meta device, so most errors show before any weight is read.
 """
 
 import copy
 import logging
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,190 +16,106 @@ from transformers.utils.logging import tqdm
 
 from fp4pass.integrations import linear_attention
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import bypasses, files, inventory, planning, schemes, split, spreading
-from fp4pass.loading.files import Folder, Stored
-from fp4pass.loading.layers import Layer, naming, slots
-from fp4pass.loading.quantizer import PackedConfig, resize
-from fp4pass.loading.shards import Shard
-from fp4pass.loading.skeleton import Skeleton
-from fp4pass.loading.spreading import Placement
-from fp4pass.lowering.targets import CPU, Arch, Target, arch_of
+from fp4pass.loading import (
+    architecture,
+    dequantized,
+    files,
+    inventory,
+    rehearsal,
+    spreading,
+    towers,
+)
+from fp4pass.loading.architecture import Wanted
+from fp4pass.loading.files import Folder
+from fp4pass.loading.quantizer import PackedConfig
+from fp4pass.loading.skeleton import Skeleton, read_config
+from fp4pass.loading.spreading import Device, DeviceMap, Placement, Strategy
+from fp4pass.loading.stored import Stored
+from fp4pass.lowering.targets import arch_of
 from fp4pass.options import Options
-from fp4pass.parallel import ranks
-from fp4pass.report import Report
 
 log = logging.getLogger("fp4pass")
 
-# A parent that casts a layer's weight would silently take packed codes for values, so it is
-# refused. Any other use fails on their dtype, and is often in a branch that inference never takes.
-_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
-_META = torch.device("meta")
-_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+def devices(
+    device: Device | None,
+    mesh: DeviceMesh | None,
+    device_map: DeviceMap | None,
+    max_memory: Mapping[int | str, int | str] | None,
+) -> Placement | Strategy:
+    if device_map is not None:
+        if device is not None or mesh is not None:
+            raise Error(
+                "device_map chooses the devices, so it goes with neither device nor device_mesh"
+            )
+        return spreading.parse(device_map, max_memory)
+    device = spreading.checked(mesh.device_type if mesh is not None and device is None else device)
+    if mesh is not None and device.type != mesh.device_type:
+        raise Error(f"device is {device}, but device_mesh is of {mesh.device_type} devices")
+    return spreading.parse(device, max_memory)
 
 
 def load(
-    source: str | os.PathLike[str],
-    device: torch.device | str | int | None,
-    dtype: torch.dtype | str | None,
-    revision: str | None,
-    options: Options,
-    device_mesh: DeviceMesh | None = None,
-    device_map: str | None = None,
-) -> PreTrainedModel:
-    if options.inductor or options.fusions:
-        raise Error(
-            "fusions, mode and Inductor's options have no effect on load; give them to "
-            "torch.compile"
-        )
-    if device_map not in (None, "auto"):
-        raise Error(f"device_map must be 'auto', not {device_map!r}; for one device, give device")
-    if device_map and (device is not None or device_mesh is not None):
-        raise Error(
-            "device_map chooses the devices, so it goes with neither device nor device_mesh"
-        )
-    mesh = None if device_mesh is None else ranks.tensor_parallel(device_mesh)
-    with ranks.together(mesh):
-        device = _device(mesh.device_type if mesh is not None and device is None else device)
-        if mesh is not None and device.type != mesh.device_type:
-            raise Error(f"device is {device}, but device_mesh is of {mesh.device_type} devices")
-        return _load(Folder(source, revision), device, dtype, options, mesh, bool(device_map))
-
-
-def _load(
     folder: Folder,
-    device: torch.device,
+    wanted: Wanted,
+    where: Placement | Strategy,
     dtype: torch.dtype | str | None,
-    options: Options,
-    mesh: DeviceMesh | None,
-    spread: bool,
+    keywords: Mapping[str, Any],
+    mesh: DeviceMesh | None = None,
 ) -> PreTrainedModel:
-    skeleton = _skeleton(folder)
-    dtype = _dtype(dtype, skeleton.config, arch_of(device))
+    """`keywords` are options of the pass, and settings of the config."""
+    config, declaration = read_config(folder)
+    overrides = {k: v for k, v in keywords.items() if architecture.takes(config, k)}
+    options = _options({k: v for k, v in keywords.items() if k not in overrides})
+    skeleton = Skeleton(wanted.config or config, declaration, replace(wanted, overrides=overrides))
+    dtype = rehearsal.dtype(dtype, skeleton.config, arch_of(where.main()))
     with folder.tensors() as tensors:
         found = inventory.take(skeleton, tensors)
-        layers = _stored_layers(skeleton, found)
-        shard = _shard(skeleton, layers, found.rearranged, 1 if mesh is None else mesh.size())
-        shard = replace(shard, rank=0 if mesh is None else mesh.get_local_rank())
-        config = PackedConfig((layer.name for layer in layers), shard.shapes(skeleton.model))
-        _rehearse(skeleton.model, layers, shard, dtype, options.target(device), options)
-        placement: Placement = {"": device}
-        if spread and (free := spreading.free_memory()):
-            placement = spreading.place(skeleton.model, free)
+    shard = rehearsal.shard(skeleton, found, 1 if mesh is None else mesh.size())
+    shard = replace(shard, rank=0 if mesh is None else mesh.get_local_rank())
+    packed = PackedConfig(found.formats, shard.shapes(skeleton.model))
+    rehearsal.run(skeleton.model, found, shard, dtype, options.target(where.main()), options)
+    placement = where.place(skeleton.model) if isinstance(where, Strategy) else where
+    for name in skeleton.model.state_dict():
+        placement.home(name)
 
-        plain = shard.plain(found.plain, found.targets)
-        model: PreTrainedModel = _load_unpacked(folder, skeleton, plain, config, placement, dtype)
-        for layer in tqdm(layers, desc="Loading packed weights", disable=None if layers else True):
-            with spreading.replacing(model, layer.name, placement) as home:
-                _install(model, shard.layer(layer), home, dtype, options.target(home), options)
+    plain = shard.plain(found.plain, found.targets)
+    model: PreTrainedModel = _load_unpacked(folder, skeleton, plain, packed, placement, dtype)
+    quiet = None if found.packed else True
+    for layer in tqdm(found.packed, desc="Loading packed weights", disable=quiet):
+        with placement.replacing(model, layer.name) as device:
+            rehearsal.install(
+                model, shard.layer(layer), device, dtype, options.target(device), options
+            )
     shard.settle(model)
     if mesh is not None and shard.split.cuts:
         shard.link(model, mesh.get_group().group_name)
-    if found.unused and shard.rank == 0:
-        parts = inventory.listing({".".join(name.split(".")[:2]) for name in found.unused})
-        kind, count = type(model).__name__, len(found.unused)
-        log.warning("fp4pass: %s does not use %d tensors under %s", kind, count, parts)
+    dequantized.mark(model, found.dequantized)
+    if shard.rank == 0:
+        dequantized.warn(found.dequantized)
+        _warn_of_unused(model, found.unused)
+    if config.get_text_config() is not config and len(config.sub_configs) > 1:
+        towers.guard(model)
     linear_attention.bind(model)
     model.name_or_path = model.config.name_or_path = folder.source
     return model
 
 
-def plan(source: str, options: Options) -> Report:
-    return plan_ranks(source, options, 1)[0].report
+def _options(keywords: Mapping[str, Any]) -> Options:
+    options = Options.parse(keywords)
+    if options.inductor or options.fusions:
+        raise Error(
+            "fusions, mode and Inductor's options have no effect on load; give them to "
+            "torch.compile"
+        )
+    return options
 
 
-def plan_ranks(source: str, options: Options, world_size: int) -> list[planning.Rank]:
-    """Each rank's report and weight memory, without loading weights.
-
-    The plan comes from the headers of local weights if there are any, and otherwise from the
-    config.
-    """
-    folder = Folder(source)
-    skeleton = _skeleton(folder)
-    target = options.target(_device(None))
-    dtype = _dtype(None, skeleton.config, target.arch)
-
-    def plan_each(layers: Sequence[Layer], fixed: Collection[str]) -> Iterator[planning.Rank]:
-        shard = _shard(skeleton, layers, fixed, world_size)
-        for rank in range(world_size):
-            model = copy.deepcopy(skeleton.model) if rank < world_size - 1 else skeleton.model
-            report = _rehearse(model, layers, replace(shard, rank=rank), dtype, target, options)
-            yield planning.Rank(report, planning.weight_bytes(model), planning.packed_bytes(model))
-
-    if not folder.has_weights():
-        return list(plan_each(_declared_layers(skeleton), ()))
-    with folder.tensors() as tensors:
-        found = inventory.take(skeleton, tensors)
-        return list(plan_each(_stored_layers(skeleton, found), found.rearranged))
-
-
-def _skeleton(folder: Folder) -> Skeleton:
-    config = folder.json(files.CONFIG)
-    return Skeleton(config, schemes.declaration(config, folder.json(files.MODELOPT_CONFIG)))
-
-
-def _layer(skeleton: Skeleton, name: str, tensors: Mapping[str, Stored] | None) -> Layer:
-    roles = slots(skeleton.modules[name])
-    return Layer(name, {role: skeleton.scheme(name, role) for role in roles}, tensors)
-
-
-def _stored_layers(skeleton: Skeleton, found: inventory.Inventory) -> list[Layer]:
-    return [_layer(skeleton, name, tensors) for name, tensors in found.packed.items()]
-
-
-def _declared_layers(skeleton: Skeleton) -> list[Layer]:
-    layers = (_layer(skeleton, name, None) for name in skeleton.layers())
-    return [layer for layer in layers if any(layer.declared.values())]
-
-
-def _shard(
-    skeleton: Skeleton, layers: Sequence[Layer], fixed: Collection[str], world_size: int
-) -> Shard:
-    """Plan the cuts, and return rank 0's shard.
-
-    The packed layers are checked whole first, as their formats decide the cuts.
-    """
-    if world_size == 1:
-        return Shard(split.Split(), {})
-    formats = {layer.name: layer.format(skeleton.modules[layer.name]) for layer in layers}
-    return Shard(split.plan(skeleton.model, formats, fixed, world_size), formats)
-
-
-def _install(
-    model: Any,
-    layer: Layer,
-    device: torch.device,
-    dtype: torch.dtype,
-    target: Target,
-    options: Options,
-) -> None:
-    packed = layer.build(model.get_submodule(layer.name), device, dtype, options.preferences)
-    with naming(layer.name):
-        packed.set_layout(options.preferences.layout(packed.problems(dtype), target))
-    model.set_submodule(layer.name, packed)
-
-
-def _rehearse(
-    model: Any,
-    layers: Sequence[Layer],
-    shard: Shard,
-    dtype: torch.dtype,
-    target: Target,
-    options: Options,
-) -> Report:
-    """Do a dry run of loading on a weightless model, and choose a kernel for each layer."""
-    for layer in layers:
-        for reader, attribute in bypasses.weight_uses(model, layer.name, "weight"):
-            if attribute in _CASTS:
-                raise Error(f"{layer.name} is quantized, but {reader} reads its weight directly")
-    resize(model, shard.shapes(model))
-    for parameter in model.parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
-    for layer in layers:
-        _install(model, shard.layer(layer), _META, dtype, target, options)
-    shard.settle(model)
-    shard.link(model, group="")
-    return planning.report(model, dtype, target)
+def _warn_of_unused(model: PreTrainedModel, unused: list[str]) -> None:
+    if unused:
+        parts = inventory.listing({".".join(name.split(".")[:2]) for name in unused})
+        kind = type(model).__name__
+        log.warning("fp4pass: %s does not use %d tensors under %s", kind, len(unused), parts)
 
 
 def _load_unpacked(
@@ -217,11 +131,11 @@ def _load_unpacked(
         model, info = skeleton.model_class.from_pretrained(
             None,
             config=copy.deepcopy(skeleton.config),
-            state_dict={name: tensor.lazy() for name, tensor in tensors.items()},
+            state_dict=dict(tensors),
             quantization_config=config if config.layers or config.shapes else None,
             generation_config=_generation_config(folder),
             dtype=dtype,
-            device_map=dict(placement),
+            device_map=dict(placement.homes),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
         )
@@ -229,7 +143,8 @@ def _load_unpacked(
         raise
     except RuntimeError as error:  # such as unquantized experts that do not stack
         raise Error(f"transformers could not load the unquantized weights: {error}") from error
-    if faulty := {*info["missing_keys"], *info["unexpected_keys"]}:
+    missing = {key for key in info["missing_keys"] if not skeleton.is_in_new_head(key)}
+    if faulty := {*missing, *info["unexpected_keys"]}:
         raise Error(f"the checkpoint and the model do not agree on {inventory.listing(faulty)}")
     # Under a quantizer, some releases of transformers take a tensor of any shape without a word.
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -250,30 +165,3 @@ def _generation_config(folder: Folder) -> GenerationConfig | None:
         return GenerationConfig.from_dict(fields)
     except (TypeError, ValueError, AttributeError) as error:
         raise Error(f"{files.GENERATION_CONFIG} is not valid: {error}") from None
-
-
-def _device(given: torch.device | str | int | None) -> torch.device:
-    if given is None:
-        given = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
-    except (RuntimeError, TypeError):
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise Error(f"device must be 'cpu', 'cuda' or one such as 'cuda:1', not {given!r}")
-    if device.type == "cpu":
-        return device
-    if (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise Error(f"there is no device {device}: torch sees {count} GPUs")
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
-
-
-def _dtype(given: torch.dtype | str | None, config: Any, arch: Arch) -> torch.dtype:
-    if given is not None and given != "auto":
-        if (name := str(given).removeprefix("torch.")) not in _DTYPES:
-            raise Error(f"dtype must be one of {', '.join(_DTYPES)}, not {given!r}")
-        return _DTYPES[name]
-    stored = _DTYPES.get(str(config.dtype).removeprefix("torch."), torch.bfloat16)
-    if arch == CPU:
-        return stored
-    return torch.bfloat16 if arch.has("bf16") and stored != torch.float16 else torch.float16

@@ -2,7 +2,9 @@
 
 import fnmatch
 import math
+import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import regex
@@ -39,6 +41,10 @@ class Patterns:
                 self._names.add(entry)
             if len(self._compiled) > _MAX_PATTERNS:
                 raise Error(f"a list of layers has more than the limit of {_MAX_PATTERNS} patterns")
+        self._by_anchor: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        for position, entry in enumerate(self._compiled):
+            self._by_anchor[_anchor(entry)].append((position, entry))
+        self._anchor_lengths = {len(anchor) for anchor in self._by_anchor}
 
     def find(self, names: Sequence[str]) -> str | None:
         """The first entry that matches one of a layer's names. Plain names come before patterns."""
@@ -46,8 +52,9 @@ class Patterns:
             for candidate in [name] if self._exact else _runs(name):
                 if candidate in self._names:
                     return candidate
-        for entry, pattern in self._compiled.items():
-            texts = names if entry.startswith("re:") else [f".{name}." for name in names]
+        dotted = [f".{name}." for name in names]
+        for entry in self._candidates(dotted):
+            pattern, texts = self._compiled[entry], names if entry.startswith("re:") else dotted
             start = time.thread_time()
             try:
                 found = any(pattern.match(text, timeout=self._seconds_left) for text in texts)
@@ -58,10 +65,30 @@ class Patterns:
                 return entry
         return None
 
+    def _candidates(self, dotted: Sequence[str]) -> list[str]:
+        """The patterns whose anchor is in one of the names, found without trying each pattern."""
+        pieces = {
+            text[start : start + length]
+            for text in (dotted if self._compiled else ())
+            for start, character in enumerate(text)
+            if character == "."
+            for length in self._anchor_lengths
+        }
+        found = (pair for piece in pieces for pair in self._by_anchor.get(piece, ()))
+        return [entry for _, entry in sorted(found)]
+
     def _spend(self, start: float, entry: str) -> None:
         self._seconds_left -= time.thread_time() - start
         if self._seconds_left <= 0:
             raise _too_slow(entry)
+
+
+def _anchor(entry: str) -> str:
+    """The longest text from a dot on that a name must hold to match; empty if none is known."""
+    if entry.startswith("re:"):
+        return ""
+    before_any_set = f".{entry}.".partition("[")[0]
+    return str(max(re.findall(r"\.[^*?]*", before_any_set), key=len))
 
 
 def _too_slow(entry: str) -> Error:

@@ -10,11 +10,14 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4pass import saving
+from fp4pass.loading import counting
 from fp4pass.state import PackedWeight
 
 _METHOD: Any = "fp4pass"
 
-saving.install()  # here, so that it also happens when a model is unpickled
+# Here, so that these also happen when a model is unpickled.
+saving.install()
+counting.install()
 
 
 @register_quantization_config(_METHOD)

@@ -9,9 +9,10 @@ from torch import nn
 
 from fp4pass.kernels.operands import Format
 from fp4pass.loading import experts, layouts
-from fp4pass.loading.files import Stored
 from fp4pass.loading.layers import Layer
+from fp4pass.loading.sources import EachExpert, Matrix, Stack
 from fp4pass.loading.split import Split
+from fp4pass.loading.stored import Stored
 from fp4pass.parallel.collectives import Link
 from fp4pass.parallel.cuts import Axis
 
@@ -37,13 +38,16 @@ class Shard:
     def layer(self, layer: Layer) -> Layer:
         """A packed layer, with only this rank's part left to read."""
         cut = self.split.cuts.get(layer.name)
-        if cut is None or layer.tensors is None:
+        if cut is None or layer.sources is None:
             return layer
-        part, format = cut.parts[self.rank], self.formats[layer.name]
-        if cut.axis != "E":
-            return replace(layer, tensors=layouts.narrow(layer.tensors, format, cut.axis, part))
-        stacked = {key: t.narrow(0, part) for key, t in layer.tensors.items() if "." not in key}
-        return replace(layer, tensors=stacked or layer.tensors, held=(part, cut.parts[-1].stop))
+        part, format, parts = cut.parts[self.rank], self.formats[layer.name], dict(layer.sources)
+        for role, source in parts.items():
+            if isinstance(source, Matrix):
+                parts[role] = Matrix(layouts.narrow(source.leaves, format, cut.axis, part))
+            else:
+                assert isinstance(source, EachExpert | Stack)  # joined rows are never cut
+                parts[role] = source.part(part)
+        return replace(layer, sources=parts, held=part if cut.axis == "E" else None)
 
     def plain(
         self, tensors: Mapping[str, Stored], targets: Mapping[str, list[str]]

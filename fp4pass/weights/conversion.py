@@ -12,18 +12,18 @@ import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import is_offline_mode, snapshot_download
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, dot_natural_key
+from transformers.core_model_loading import dot_natural_key
 
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import experts, files, inventory, schemes
-from fp4pass.loading.files import Folder, Stored
-from fp4pass.loading.skeleton import Skeleton
+from fp4pass.loading import experts, files, inventory
+from fp4pass.loading.architecture import Wanted
+from fp4pass.loading.files import Folder
+from fp4pass.loading.skeleton import Skeleton, read_config
+from fp4pass.loading.stored import Stored
 from fp4pass.saving import folder as output
 from fp4pass.saving.compressed import Encoder
 from fp4pass.weights import quantization
@@ -56,10 +56,10 @@ def convert(
     if destination.is_dir() and destination.samefile(source.path):
         raise Error(f"{destination} is the model itself, which would be lost; give another folder")
     config = source.json(files.CONFIG)
-    declaration = schemes.declaration(config, source.json(files.MODELOPT_CONFIG))
+    parsed, declaration = read_config(source)
     if declaration.method != "unquantized":
         raise Error(f"{source.source} is quantized already ({declaration.method})")
-    skeleton = Skeleton(config, declaration)
+    skeleton = Skeleton(parsed, declaration, Wanted())
     names = quantization.names_of(skeleton.model)
     chosen = quantization.select(skeleton.model, names, Rounder(format, rounding).format, ignore)
     encoder = Encoder(skeleton.model)
@@ -114,15 +114,13 @@ class _Reader:
     ) -> None:
         self._skeleton, self._tensors, self._progress = skeleton, tensors, progress
         found = inventory.take(skeleton, tensors)
-        if found.packed:
-            raise Error(f"{inventory.listing(found.packed)} is quantized already")
+        if quantized := [*found.formats, *found.dequantized]:
+            raise Error(f"{inventory.listing(quantized)} is quantized already")
         self._targets = found.targets
         self.keys: dict[str, list[str]] = defaultdict(list)  # the tensors of each module
         for key in sorted(found.targets, key=dot_natural_key):
             for name in {target.rpartition(".")[0] for target in found.targets[key]}:
                 self.keys[name].append(key)
-        rules = get_model_conversion_mapping(skeleton.model)
-        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self._device = torch.device("cuda") if torch.cuda.is_available() else _CPU
         self._done = 0
         self.total = sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors.values())
@@ -152,11 +150,11 @@ class _Reader:
             if len(self._targets[key]) > 1:
                 return ""
             if experts.is_experts(self._skeleton.modules[name]):
-                renamed = self._skeleton.renamed(key)
+                renamed = self._skeleton.conversions.renamed(key)
                 match = _OF_EXPERTS.fullmatch(key) or _OF_EXPERTS.fullmatch(renamed)
                 paths.add(match[1] if match else "")
             else:
-                paths.add("" if self._skeleton.converted(key) else key.rpartition(".")[0])
+                paths.add("" if self._skeleton.conversion(key) else key.rpartition(".")[0])
         return paths.pop() if len(paths) == 1 else ""
 
     def read(self, key: str, device: torch.device) -> Tensor:
@@ -182,14 +180,13 @@ class _Reader:
 
     def _parameter(self, keys: list[str]) -> Tensor:
         """The parameter that transformers makes of these tensors."""
-        if not self._skeleton.converted(keys[0]):
+        conversions = [c for key in keys if (c := self._skeleton.conversion(key))]
+        if not conversions:
             return self.read(keys[0], self._device)
-        renamed = {key: self._skeleton.renamed(key) for key in keys}
-        matching = (r for r in self._converters if r.rename_source_key(renamed[keys[0]])[1])
-        rule: Any = copy.deepcopy(next(matching))
+        rule = copy.deepcopy(conversions[0].rule)
         (target,) = self._targets[keys[0]]
-        for key in keys:
-            _, pattern = rule.rename_source_key(renamed[key])
+        for key, conversion in zip(keys, conversions, strict=True):
+            pattern = rule.source_patterns[conversion.position]
             rule.add_tensor(target, key, pattern, self.read(key, self._device))
         model = self._skeleton.model
         try:

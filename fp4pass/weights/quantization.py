@@ -149,7 +149,7 @@ def _refusal(
     if torch_private.has_hooks(module) or "forward" in vars(module):
         return "it has hooks, which its replacement would lose"
     own = dict(module.named_parameters(recurse=False))
-    if isinstance(module, nn.Linear) and type(own.get("weight")) is not nn.Parameter:
+    if not experts.is_experts(module) and type(own.get("weight")) is not nn.Parameter:
         return "its weight is not a plain parameter"
     if any(p.numel() == 0 or not p.is_floating_point() or p.itemsize < 2 for p in own.values()):
         return "its weight is empty, or not a float of 16 bits or more"

@@ -11,6 +11,7 @@ from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import NVFP4
 from fp4pass.loading import experts, layers
 from fp4pass.loading.layouts import Projection
+from fp4pass.loading.sources import naming
 from fp4pass.lowering.formats import QuantWeight, format_named
 
 # Elements rounded at a time. That bounds the float32 temporaries, and on a CPU keeps them in cache.
@@ -27,22 +28,23 @@ class Rounder:
         if rounding not in ("nearest", "search"):
             raise Error(f"rounding must be 'nearest' or 'search', not {rounding!r}")
         self.search = rounding == "search"
-        self._rounded: dict[int, QuantWeight] = {}  # so that a shared weight stays shared
+        self._rounded: dict[tuple[int, bool], QuantWeight] = {}  # so a shared weight stays shared
 
     def pack(self, group: Mapping[str, nn.Module]) -> dict[str, layers.Packed]:
         """Pack one block of experts, or linear layers that are to share a global scale."""
         (name, first), *_ = group.items()
         if experts.is_experts(first):
-            with layers.naming(name):
+            with naming(name):
                 return {name: layers.pack(first, self._experts(first))}
-        weights = {name: module.get_parameter("weight") for name, module in group.items()}
+        weights = {name: layers.matrix(module) for name, module in group.items()}
         factors = self._global_scales(weights)
         packed = {}
         for name, weight in weights.items():
-            if id(weight) not in self._rounded:
-                self._rounded[id(weight)] = self._weight(self._round(weight, factors[name]))
+            key = id(group[name].weight), layers.is_conv1d(group[name])
+            if key not in self._rounded:
+                self._rounded[key] = self._weight(self._round(weight, factors[name]))
             bias: Any = group[name].bias
-            projection = Projection(self._rounded[id(weight)], bias)
+            projection = Projection(self._rounded[key], bias)
             packed[name] = layers.pack(group[name], {"": projection})
         return packed
 
@@ -85,7 +87,7 @@ class Rounder:
         """The data and scales of an [N, K] weight, and its global scale if it has one."""
         weight, block = weight.detach(), self.format.block_n
         if block is None:
-            whole = codec.quantize(weight.float(), self.format, search=self.search)
+            whole = codec.quantize(weight.float().contiguous(), self.format, search=self.search)
             return whole.data, whole.scale
         rows = max(1, (_CPU_CHUNK if weight.is_cpu else _CHUNK) // weight.shape[1] // block) * block
         chunks = [

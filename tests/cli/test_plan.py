@@ -1,6 +1,9 @@
 """`fp4pass plan`, and the reading of configs."""
 
 import json
+import os
+import subprocess
+import sys
 import time
 from collections import Counter
 
@@ -10,7 +13,16 @@ from typer.testing import CliRunner
 import fp4pass
 from fp4pass.cli import app
 from fp4pass.loading.patterns import Patterns
-from tests.support.checkpoints import IDS, LAYOUTS, ct_group, edit_config, write
+from fp4pass.lowering import cards
+from tests.support.checkpoints import (
+    IDS,
+    LAYOUTS,
+    ct_group,
+    edit_config,
+    packed_layers,
+    resident_bytes,
+    write,
+)
 from tests.support.helpers import SHARED, needs_shared
 
 MLP = "model.layers.0.mlp"
@@ -149,6 +161,10 @@ PUBLIC = {
     "Qwen--Qwen3-30B-A3B-FP8": {("fp8_block", "fp8"): 48 * 5},
     "Qwen--Qwen3.5-27B": {},
     "Qwen--Qwen3.5-35B-A3B": {},
+    "amd--DeepSeek-R1-0528-MXFP4-MTP-MoEFP4": {
+        ("fp8_channel", "fp8"): 61 * 5,
+        ("mxfp4", "fp4"): 61 * 3 + 58,
+    },
     "deepseek-ai--DeepSeek-V3": {("fp8_block", "fp8"): 61 * 8 + 58},
     "nvidia--Gemma-4-26B-A4B-NVFP4": {("nvfp4", "fp4"): 30},
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-NVFP4": {("nvfp4", "fp4"): 23 * 3 + 17 * 2},
@@ -169,14 +185,97 @@ def test_public_configs(name):
 
 
 @needs_shared
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("amd--DeepSeek-R1-0528-MXFP4-MTP-MoEFP4", "'quark' is not supported"),
-        ("deepseek-ai--DeepSeek-V4-Flash", "fp8 with expert_dtype 'fp4' is not supported"),
-        ("moonshotai--Kimi-K3", "compressed-tensors checkpoint has model_type 'kimi_k3'"),
-    ],
-)
-def test_public_configs_that_are_refused(name, words):
-    with pytest.raises(fp4pass.Error, match=words):
-        plan(SHARED / "configs" / name)
+def test_a_public_config_that_is_refused():
+    with pytest.raises(
+        fp4pass.Error, match="compressed-tensors checkpoint has model_type 'kimi_k3'"
+    ):
+        plan(SHARED / "configs" / "moonshotai--Kimi-K3")
+
+
+def test_the_bytes_of_the_weights_and_of_the_cache(tmp_path):
+    write(tmp_path, "stacked_mxfp4", "gpt_oss", num_hidden_layers=2, sliding_window=8)
+    model, memory = fp4pass.load(tmp_path, "cpu", "bfloat16"), plan(tmp_path)["memory"]
+    unknown = dict.fromkeys(("card_bytes", "fits", "max_context"))
+    # One of the two layers keeps all its keys and values, which are 32 numbers of 2 bytes each.
+    assert memory == {
+        "weight_bytes": resident_bytes(model),
+        "cache_bytes_per_token": 128,
+        **unknown,
+    }
+
+
+@pytest.mark.parametrize(("window", "context"), [(None, 1000), (400, 1600), (4000, 1000)])
+def test_the_longest_context_is_what_the_rest_of_the_card_holds(
+    tmp_path, window, context, monkeypatch
+):
+    kinds = ["sliding_attention" if window else "full_attention", "full_attention"]
+    sliding = {"layer_types": kinds, "use_sliding_window": True, "sliding_window": window}
+    config_only(tmp_path, family="qwen3", num_hidden_layers=2, **sliding)
+    weights = plan(tmp_path)["memory"]["weight_bytes"]
+    for room, fits in ((2 * 128 * 1000 + 64, True), (-64, False)):
+        card = cards.Card(round((weights + room) / 0.9), 1e9)
+        monkeypatch.setattr(cards, "named", lambda name, card=card: card)
+        memory = plan(tmp_path, target="h100")["memory"]
+        assert (memory["fits"], memory["max_context"]) == (fits, context if fits else 0)
+
+
+def test_a_token_reads_its_own_experts_and_no_table(tmp_path):
+    write(tmp_path, family="mixtral")
+    model, report = fp4pass.load(tmp_path, "cpu", "bfloat16"), plan(tmp_path, target="RTX 4090")
+    unread = (
+        resident_bytes(model.model.embed_tokens)
+        + resident_bytes(model.get_submodule(f"{MLP}.experts")) // 2
+    )
+    read = resident_bytes(model) - unread
+    assert report["speed"] == {
+        "weight_bytes_per_token": read,
+        "max_tokens_per_second": round(1008e9 / read, 1),
+    }
+    assert report["memory"]["card_bytes"] == 24 << 30
+    assert report["memory"]["max_context"] == model.config.max_position_embeddings
+
+
+def test_a_cache_that_cannot_be_measured_is_said_to_be_unknown(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "rwkv", "num_hidden_layers": 2}')
+    report = plan(tmp_path, target="h100")
+    assert (report["memory"]["fits"], report["memory"]["cache_bytes_per_token"]) == (True, None)
+    assert "the cache's size is unknown" in report["hints"][0]
+
+
+def test_quantize_plans_what_quantizing_gives(tmp_path):
+    write(tmp_path, family="qwen2_moe")
+    model = fp4pass.quantize(fp4pass.load(tmp_path / "twin", "cpu", "bfloat16"), "nvfp4")
+    report = plan(tmp_path / "twin", "--quantize", "NVFP4")
+    assert [layer["name"] for layer in report["layers"]] == list(packed_layers(model))
+    assert report["memory"]["weight_bytes"] == resident_bytes(model)
+    with pytest.raises(fp4pass.Error, match="--quantize is for 16-bit models"):
+        plan(tmp_path, "--quantize", "nvfp4")
+
+
+@needs_shared
+def test_a_model_that_does_not_fit_is_planned_and_said_not_to():
+    command = ["plan", str(SHARED / "configs/deepseek-ai--DeepSeek-V3"), "--target", "h100"]
+    result = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert result.exit_code == 0
+    assert "does not fit in 80.00 GiB" in result.stdout
+    assert f"{61 * (512 + 64) * 2 / 1024:.1f} KiB a token" in result.stdout
+
+
+def test_wildcards_take_linear_time():
+    skip = Patterns(
+        f"model.layers.{i}.{part}*" for i in range(1000) for part in ("mlp.gate.", "q_norm")
+    )
+    names = [
+        f"model.layers.{i}.{part}" for i in range(1000) for part in ("mlp.up", "q_proj", "q_norm")
+    ]
+    assert [name for name in names if skip.find([name])] == names[2::3]
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_is_one_line(tmp_path):
+    command = [sys.executable, "-m", "fp4pass", "plan", config_only(tmp_path), "--json"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1
+    assert result.stderr.endswith("error: [Errno 28] No space left on device\n")
+    assert "Traceback" not in result.stderr

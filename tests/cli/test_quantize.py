@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import fp4pass
 from fp4pass.cli import app
-from fp4pass.loading.files import Stored
+from fp4pass.loading.stored import Stored
 from fp4pass.lowering.formats import FORMATS
 from tests.support.checkpoints import edit_tensors, logits, packed_layers, tiny_model, write
 from tests.support.families import tiny_family

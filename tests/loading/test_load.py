@@ -13,7 +13,7 @@ import transformers
 from safetensors.torch import save_file
 
 import fp4pass
-from fp4pass.loading import model as loader
+from fp4pass.loading import rehearsal
 from fp4pass.lowering.targets import arch_named
 from fp4pass.modules import PackedWeight
 from tests.support.checkpoints import (
@@ -239,7 +239,7 @@ def test_the_generation_config_is_read(tmp_path):
 )
 def test_the_default_dtype_is_one_that_the_kernels_take(stored, arch, chosen):
     config = transformers.PreTrainedConfig(dtype=stored)
-    assert loader._dtype(None, config, arch_named(arch)) == chosen
+    assert rehearsal.dtype(None, config, arch_named(arch)) == chosen
 
 
 @pytest.mark.quick

@@ -9,7 +9,6 @@ import time
 import huggingface_hub
 import pytest
 import torch
-from transformers.models.llama import modeling_llama
 
 import fp4pass
 from fp4pass.loading import patterns
@@ -64,7 +63,8 @@ NVFP4_FAULTS = {
     "no head": (drop("lm_head"), "missing lm_head.weight"),
     "no expert": (drop(f"{EXPERTS}.2."), EXPERTS, "expert 2 is missing"),
     "no expert's scale": (drop(f"{UP}.weight_scale_2"), f"{UP}.weight_scale_2 is missing"),
-    "AWQ": (put(f"{Q}.pre_quant_scale", torch.ones(160)), Q, "pre_quant_scale", "AWQ"),
+    "short pre-scale": (put(f"{Q}.pre_quant_scale", torch.ones(16)), Q, "pre_quant_scale", "[160]"),
+    "NaN pre-scale": (put(f"{Q}.pre_quant_scale", nan(torch.ones(160))), Q, "NaN"),
     "two scales": (put(f"{Q}.weight_scale_inv", torch.ones(1)), Q, "both", "weight_scale_inv"),
     "extra bias": (put(f"{Q[:-6]}o_proj.bias", torch.ones(160)), "o_proj", "there is a bias"),
     "extra tensor": (put("model.layers.7.x", torch.ones(1)), "no place for model.layers.7.x"),
@@ -114,10 +114,10 @@ def test_damage_in_other_layouts(tmp_path, layout, change, words):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (drop(f"{EXPERTS}.down_proj_scales"), "down_proj_scales is missing"),
+        (drop(f"{EXPERTS}.down_proj_scales"), "down_proj_blocks: weight_scale is missing"),
         (drop(f"{EXPERTS}.down_proj_bias"), "bias is missing"),
         (alter(f"{EXPERTS}.gate_up_proj_scales", lambda t: t[:, :-2]), "scale has shape"),
-        (alter(f"{EXPERTS}.gate_up_proj_blocks", lambda t: t.flatten()), "needs 4 axes"),
+        (alter(f"{EXPERTS}.gate_up_proj_blocks", lambda t: t.flatten()), "not a stack of experts"),
         (alter(f"{EXPERTS}.down_proj_scales", lambda t: t | 255), "NaN"),
     ],
 )
@@ -156,16 +156,6 @@ def test_a_width_that_cuts_a_scale_block(tmp_path):
     refused(tmp_path, down, "K=232", "block of 16")
 
 
-def test_a_parent_that_would_take_codes_for_weights(tmp_path, monkeypatch):
-    class Casting(modeling_llama.LlamaMLP):
-        def forward(self, x):
-            return self.down_proj(x.float() @ self.up_proj.weight.float().T)
-
-    write(tmp_path, "modelopt_fp8")
-    monkeypatch.setattr(modeling_llama, "LlamaMLP", Casting)
-    refused(tmp_path, "up_proj is quantized, but Casting reads its weight directly")
-
-
 def _ct(weights):
     return {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": weights}}}
 
@@ -177,7 +167,7 @@ def _ct(weights):
         ({"load_in_4bit": True}, "quant_method"),
         ("fp8", "must be an object"),
         ({"quant_method": "modelopt"}, "no quant_algo"),
-        ({"quant_algo": "NVFP4_AWQ"}, "'NVFP4_AWQ' is not supported"),
+        ({"quant_algo": "INT4_AWQ"}, "'INT4_AWQ' is not supported"),
         ({"quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
         ({"quant_algo": "NVFP4", "ignore": "lm_head"}, "must be of type list"),
         ({"quant_algo": "NVFP4", "ignore": [3]}, "not a name"),
@@ -256,7 +246,7 @@ def test_a_checkpoint_cannot_bring_code(folder):
     code |= {"_attn_implementation_internal": "own", "attn_implementation": "own"}
     edit_config(folder, lambda config: config.update(code))
     assert fp4pass.load(folder, "cpu").config._attn_implementation == "sdpa"
-    edit_config(folder, lambda config: config.update(model_type="own"))
+    edit_config(folder, lambda config: config.update(model_type="own", architectures=["Own"]))
     refused(folder, "model_type 'own'", "never run")
 
 

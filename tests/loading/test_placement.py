@@ -8,14 +8,15 @@ from typer.testing import CliRunner
 
 import fp4pass
 from fp4pass.cli import app
-from fp4pass.loading import planning, split, spreading
-from fp4pass.loading.schemes import declaration
+from fp4pass.loading import architecture, planning, split, spreading
+from fp4pass.loading.producers import UNQUANTIZED
 from fp4pass.loading.skeleton import Skeleton
 from fp4pass.lowering.formats import FORMATS
-from tests.support.checkpoints import edit_config, logits, packed_layers, write
+from tests.support.checkpoints import IDS, edit_config, logits, packed_layers, write
 from tests.support.helpers import SHARED, needs_shared, relative_error
 
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}
+PARTS = [f"model.{p}" for p in ("embed_tokens", "rotary_emb", "layers.0", "layers.1", "norm")]
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -26,7 +27,7 @@ def plan(folder, *arguments):
 
 def cuts(format, world_size, **settings):
     config = {"model_type": "llama", "num_hidden_layers": 1, **settings}
-    skeleton = Skeleton(config, declaration(config, {}))
+    skeleton = Skeleton(architecture.config_of(config, ""), UNQUANTIZED, architecture.Wanted())
     formats = dict.fromkeys(skeleton.layers(), FORMATS[format])
     return split.plan(skeleton.model, formats, (), world_size).cuts
 
@@ -110,34 +111,66 @@ def test_gpt_oss_120b_on_two_cards():
         assert rank["packed_bytes"] == pytest.approx(codes * (1 / 2 + 1 / 32) / 2, rel=0.01)
 
 
-def test_layers_are_spread_by_their_packed_size(tmp_path):
+def test_layers_are_spread_by_their_packed_size(tmp_path, caplog):
     write(tmp_path, num_hidden_layers=8)
     model = fp4pass.load(tmp_path, "cpu").to("meta")
     size = planning.weight_bytes(model)
     for free in (size * 3 // 4, size * 10):
-        placement = spreading.place(model, {0: free, 1: free})
-        gpus = [spreading.device_of(f"model.layers.{i}.mlp", placement).index for i in range(8)]
+        placement = spreading.Strategy("auto", {0: free, 1: free, "cpu": size}).place(model)
+        gpus = [placement.home(f"model.layers.{i}.mlp").index for i in range(8)]
         assert gpus == sorted(gpus) and 3 <= sum(gpus) <= 5
-    with pytest.raises(fp4pass.Error, match=r"no room for lm_head.*not offloaded"):
-        spreading.place(model, {0: size // 3, 1: size // 3})
+    in_order = spreading.Strategy("sequential", {0: size * 10, 1: size * 10}).place(model)
+    assert set(in_order.homes.values()) == {torch.device("cuda:0")}
+    small = {0: size // 3, 1: size // 3}
+    with pytest.raises(fp4pass.Error, match=r"no room for lm_head.*not offloaded to disk"):
+        spreading.Strategy("auto", small).place(model)
+    placement = spreading.Strategy("auto", {**small, "cpu": size}).place(model)
+    homes = [str(placement.home(f"model.layers.{i}")) for i in (0, 7)]
+    assert homes == ["cuda:0", "cpu"] and "no room for lm_head" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("second", "moved"),
     [("cpu:1", []), pytest.param("cuda:0", ["model.layers.1"], marks=pytest.mark.gpu)],
 )
-def test_a_spread_model_moves_its_activations(second, moved, tmp_path, monkeypatch):
+def test_a_spread_model_moves_its_activations(second, moved, tmp_path):
     expected = write(tmp_path, layers="_proj|lm_head", num_hidden_layers=2)
-    first = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1"]
-    placement = dict.fromkeys([*first, "model.norm"], torch.device("cpu"))
-    placement |= dict.fromkeys([*moved, "lm_head"], torch.device(second))
-    monkeypatch.setattr(spreading, "free_memory", lambda: {0: 1 << 30, 1: 1 << 30})
-    monkeypatch.setattr(spreading, "place", lambda model, free: placement)
-    model = fp4pass.load(tmp_path, dtype="float32", device_map="auto", activations="16bit")
+    device_map = dict.fromkeys(PARTS, torch.device("cpu")) | dict.fromkeys(
+        [*moved, "lm_head"], second
+    )
+    model = fp4pass.load(tmp_path, dtype="float32", device_map=device_map, activations="16bit")
     assert relative_error(logits(model), expected) < 1e-4
     head = packed_layers(model)["lm_head"]
     assert head._hf_hook.execution_device == torch.device(second)
     assert head.weight.device.type == torch.device(second).type
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("main", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_offloaded_layers_visit_the_main_device_for_each_call(main, tmp_path):
+    expected = write(tmp_path, family="qwen2_moe", layers="_proj|lm_head", num_hidden_layers=2)
+    device_map = dict.fromkeys(PARTS, torch.device(main)) | {
+        "model.layers.1": "cpu",
+        "lm_head": "cpu",
+    }
+    model = fp4pass.load(tmp_path, dtype="float32", device_map=device_map, activations="16bit")
+    for _ in range(2):
+        assert relative_error(logits(model), expected) < 1e-4
+        for name, layer in packed_layers(model).items():
+            assert {t.is_meta for t in layer.buffers()} == {"layers.0" not in name}
+    ids = IDS[:1].to(model.device)
+    assert model.generate(ids, max_new_tokens=2)[0, -2] == expected[0, -1].argmax()
+
+
+@pytest.mark.gpu
+def test_max_memory_bounds_what_a_gpu_holds(tmp_path):
+    expected = write(tmp_path, num_hidden_layers=8)
+    limit = planning.weight_bytes(fp4pass.load(tmp_path, "cpu")) // 2
+    budget = {"device_map": "auto", "max_memory": {0: limit, "cpu": "1GiB"}}
+    model = fp4pass.load(tmp_path, dtype="float32", activations="16bit", **budget)
+    assert relative_error(logits(model), expected) < 1e-4
+    held = [t for t in (*model.parameters(), *model.buffers()) if t.is_cuda]
+    assert 0 < sum(tensor.nbytes for tensor in held) <= limit
 
 
 def test_device_map_on_this_machine(tmp_path):
@@ -150,11 +183,18 @@ def test_device_map_on_this_machine(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"device_map": "cuda"}, "device_map must be 'auto'"),
+        ({"device_map": "everywhere"}, "device_map must be 'auto', a device, or"),
+        ({"device_map": {"": "disk"}}, "not 'disk'"),
+        ({"device_map": {"model": "cpu"}}, "gives no device for lm_head"),
+        ({"max_memory": {"cpu": "1GiB"}}, "max_memory needs a device_map"),
+        ({"device_map": "auto", "max_memory": {"disk": 1}}, "indices of GPUs and 'cpu'"),
+        ({"device_map": "auto", "max_memory": {99: 1}}, "no device cuda:99"),
+        ({"device_map": "auto", "max_memory": {"cpu": "much"}}, "max_memory is not valid"),
         ({"device_map": "auto", "device": "cpu"}, "neither device nor device_mesh"),
         ({"device_mesh": 2}, "must be a DeviceMesh, not int"),
     ],
 )
 def test_bad_arguments(arguments, message, tmp_path):
+    write(tmp_path)
     with pytest.raises(fp4pass.Error, match=message):
         fp4pass.load(tmp_path, **arguments)

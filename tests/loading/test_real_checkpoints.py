@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import fp4pass
-from fp4pass import torch_private
-from fp4pass.loading.model import plan
+from fp4pass import planner, torch_private
 from fp4pass.options import Options
-from tests.support.checkpoints import decoded_logits, logits, resident_bytes
+from tests.support.checkpoints import decoded_logits, logits, packed_layers, resident_bytes
 from tests.support.helpers import DEVICES, SHARED, TEST_ALL, needs_shared, relative_error
 
 pytestmark = needs_shared
@@ -88,6 +88,15 @@ def test_the_config_alone_gives_the_plan_of_the_weights(name, tmp_path):
     for file in (FOLDER / name).glob("*.json"):
         shutil.copy(file, tmp_path)
     options = Options.parse({"target": "sm90", "activations": "checkpoint"})
-    from_weights = plan(str(FOLDER / name), options).to_dict()
+    from_weights = next(planner.ranks(str(FOLDER / name), options)).report.to_dict()
     assert from_weights["layers"]
-    assert plan(str(tmp_path), options).to_dict() == from_weights
+    assert next(planner.ranks(str(tmp_path), options)).report.to_dict() == from_weights
+
+
+@pytest.mark.usefixtures("registered")
+@pytest.mark.parametrize("name", NAMES)
+def test_from_pretrained_gives_what_load_does(name):
+    model, ids = AutoModelForCausalLM.from_pretrained(FOLDER / name), expected(name)["input_ids"]
+    loaded = fp4pass.load(FOLDER / name, "cpu")
+    assert packed_layers(model).keys() == packed_layers(loaded).keys()
+    assert torch.equal(logits(model, ids), logits(loaded, ids))

@@ -14,9 +14,8 @@ from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 
 import fp4pass
-from fp4pass import torch_private
+from fp4pass import planner, torch_private
 from fp4pass.loading import planning
-from fp4pass.loading.model import plan_ranks
 from fp4pass.options import Options
 from tests.cli.test_run import PROMPT, add_tokenizer, answer
 from tests.support import ranks
@@ -27,7 +26,9 @@ from tests.support.checkpoints import (
     edit_tensors,
     logits,
     resident_bytes,
+    tiny_model,
     write,
+    write_stacks,
 )
 from tests.support.helpers import ROOT, SHARED, TEST_ALL, needs_shared, relative_error
 
@@ -225,6 +226,20 @@ def test_quantizing_a_split_model(two, tmp_path):
     assert packed == (names, names)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_experts_in_transposed_stacks(two, family, tmp_path):
+    expected = write_stacks(tmp_path, tiny_model(family, **HEADS), "modelopt_nvfp4")
+    assert_all_match(two.run(eager, tmp_path), expected)
+
+
+def test_awqs_factors_are_cut_with_their_channels(two, tmp_path):
+    write_model(tmp_path, "dense_nvfp4")
+    widths = {"mlp.down_proj": 256, "mlp.up_proj": 160}
+    factors = {f"model.layers.0.{n}.pre_quant_scale": torch.rand(k) for n, k in widths.items()}
+    edit_tensors(tmp_path, lambda tensors: tensors.update(factors))
+    assert_all_match(two.run(eager, tmp_path), logits(fp4pass.load(tmp_path, "cpu")))
+
+
 def bytes_read_and_held(mesh, folder):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
@@ -246,9 +261,9 @@ def bytes_read_and_held(mesh, folder):
 )
 def test_a_rank_reads_and_holds_what_the_plan_says(four, layout, family, layers, tmp_path):
     write(tmp_path, layout, family, layers, **HEADS, intermediate_size=4096)
-    planned = plan_ranks(str(tmp_path), Options.parse({"target": "cpu"}), 4)
+    planned = planner.ranks(str(tmp_path), Options.parse({"target": "cpu"}), 4)
     for (read, held), rank in zip(four.run(bytes_read_and_held, tmp_path), planned, strict=True):
-        assert held == rank.weight_bytes
+        assert held == planning.weight_bytes(rank.model)
         assert 0.9 * held < read < 1.1 * held
         assert read < 0.4 * (tmp_path / "model.safetensors").stat().st_size
 

@@ -67,6 +67,38 @@ _FAMILIES = {
     "qwen3_5_moe_text": {**_SHARED_EXPERT, "layer_types": ["full_attention"]},
     "mixtral": {"num_experts_per_tok": 2, "num_local_experts": 4},
     "gpt_oss": {"num_experts_per_tok": 2, "num_local_experts": 4},
+    "llama4_text": {"num_experts_per_tok": 2, "num_local_experts": 4, "intermediate_size_mlp": 96},
+    "minimax_m3_vl_text": {
+        "num_experts_per_tok": 2,
+        "num_local_experts": 4,
+        "dense_intermediate_size": 128,
+        "shared_intermediate_size": 128,
+        "rotary_dim": 16,
+    },
+    "deepseek_v4": {
+        **_MOE,
+        "n_routed_experts": 4,
+        "layer_types": ["sliding_attention"],
+        "mlp_layer_types": ["moe"],
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 128,
+        "qk_rope_head_dim": 16,
+        "num_nextn_predict_layers": 0,
+    },
+    "qwen4_exp_text": {
+        **_DELTA_NET,
+        **_SHARED_EXPERT,
+        "layer_types": ["linear_attention"] * 2,
+        "hc_count": 2,
+        "hc_lowrank": 16,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 100,
+        "ple_embed_dim": 128,
+        "ple_layer_ids": [1],
+        "split_ngram_parts": 4,
+        "eos_token_id": 2,
+    },
     "nemotron_h": {
         **_MOE,
         "n_routed_experts": 4,
@@ -80,11 +112,22 @@ IDS = torch.arange(24).view(2, 12) * 7 % 64
 
 def tiny_model(family="llama", **settings):
     config = transformers.AutoConfig.for_model(family, **_SIZES | _FAMILIES[family] | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    return _randomised(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def tiny_composite(family, text, vision, **settings):
+    """A vision-language model."""
+    config = transformers.AutoConfig.for_model(
+        family, text_config=_SIZES | text, vision_config=vision, **settings
+    )
+    return _randomised(transformers.AutoModelForImageTextToText.from_config(config))
+
+
+def _randomised(model):
     for name, parameter in model.named_parameters():
         if parameter.dim() > 1 or name.endswith("bias"):
             parameter.data.normal_(std=0.1)
-    return model
+    return model.eval()
 
 
 def packed_layers(model):
@@ -183,8 +226,12 @@ def _encode(layout, n, k):
 
 def write(folder, layout="modelopt_nvfp4", family="llama", layers=r"_proj|\.w\d", **settings):
     """Write a checkpoint whose matching `layers` are quantized, and return the twin's logits."""
+    return write_model(folder, tiny_model(family, **settings), layout, layers)
+
+
+def write_model(folder, model, layout, layers=r"_proj|\.w\d"):
     twin = folder / "twin"
-    tiny_model(family, **settings).save_pretrained(twin)
+    model.save_pretrained(twin)
     real, stored = load_file(twin / "model.safetensors"), {}
     if re.search(layers, "lm_head"):
         real.setdefault("lm_head.weight", torch.empty(_SIZES["vocab_size"], _SIZES["hidden_size"]))
@@ -195,17 +242,70 @@ def write(folder, layout="modelopt_nvfp4", family="llama", layers=r"_proj|\.w\d"
             stored[f"{name}_blocks"] = w.data.unflatten(-1, (-1, 16))
             stored[f"{name}_scales"] = w.scale + 2  # large enough to reach the clamps
             real[name] = 4 * w.dequantize().mT.contiguous()
-        elif layout != "stacked_mxfp4" and leaf == "weight" and re.search(layers, path):
+        elif (
+            layout != "stacked_mxfp4"
+            and (leaf, tensor.dim()) == ("weight", 2)
+            and re.search(layers, path)
+        ):
             tensors, real[name] = _encode(layout, *tensor.shape)
             stored |= {f"{path}.{key}": value for key, value in tensors.items()}
         else:
             stored[name] = tensor.clone()
-    save_file({name: tensor.clone() for name, tensor in real.items()}, twin / "model.safetensors")
-    save_file(stored, folder / "model.safetensors")
+    return finish(folder, type(model), real, stored, LAYOUTS[layout][2])
+
+
+def write_stacks(folder, model, layout, scale_name="_weight_scale", transpose=False):
+    """Quantize each stack of experts as one tensor, in the model's orientation or in the other."""
+    format, input_scheme, quantization = LAYOUTS[layout]
+    model.save_pretrained(folder / "twin", save_original_format=False)
+    real = load_file(folder / "twin/model.safetensors")
+    stored, is_kn = dict(real), model.config.model_type in ("gpt_oss", "llama4_text")
+    for name in (name for name in real if re.search(r"experts\.\w+_proj$", name)):
+        w = random_weight(format, *(real[name].mT if is_kn else real[name]).shape)
+        scale = w.scale if w.scale.dim() == 3 else w.scale.view(len(w.scale), -1, 1)
+        turn = (lambda t: t.mT) if is_kn != transpose else (lambda t: t)
+        stored |= {name: turn(w.data), name + scale_name: turn(scale)}
+        if format == "nvfp4":  # one for all the experts
+            w.global_scale = w.global_scale[:1].expand_as(w.global_scale)
+            stored[f"{name}_weight_scale_2"] = w.global_scale[0]
+        if input_scheme in ("nvfp4", "fp8_tensor"):
+            stored[f"{name}_input_scale"] = torch.tensor(INPUT_SCALE)
+        real[name] = w.dequantize().mT if is_kn else w.dequantize()
+    return finish(folder, type(model), real, stored, quantization)
+
+
+def finish(folder, model_class, real, stored, quantization):
+    """`store`, and return the twin's logits."""
+    store(folder, real, stored, quantization)
+    return logits(model_class.from_pretrained(folder / "twin"))
+
+
+def store(folder, real, stored, quantization):
+    """Write the tensors of a checkpoint and of its twin, whose config is there already."""
+    twin = folder / "twin"
+    for tensors, home in ((real, twin), (stored, folder)):
+        copies = {
+            name: t.clone(memory_format=torch.contiguous_format) for name, t in tensors.items()
+        }
+        save_file(copies, home / "model.safetensors")
     config = json.loads((twin / "config.json").read_text())
-    config["quantization_config"] = LAYOUTS[layout][2]
+    config["quantization_config"] = quantization
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    return logits(transformers.AutoModelForCausalLM.from_pretrained(twin))
+
+
+def rename(folder, *changes):
+    """Apply pairs of a regular expression and its replacement to the names of the tensors."""
+
+    def change(tensors):
+        for pattern, replacement in changes:
+            for name in list(tensors):
+                tensors[re.sub(pattern, replacement, name)] = tensors.pop(name)
+
+    edit_tensors(folder, change)
+
+
+def declare(folder, quantization, **fields):
+    edit_config(folder, lambda config: config.update(fields, quantization_config=quantization))
 
 
 @torch.no_grad()

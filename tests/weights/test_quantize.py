@@ -11,6 +11,7 @@ from fp4pass.lowering.formats import FORMATS
 from fp4pass.modules import PackedWeight
 from fp4pass.weights import rounding
 from tests.support.checkpoints import logits, packed_layers, resident_bytes, tiny_model
+from tests.support.families import tiny_family
 from tests.support.helpers import DEVICES, relative_error
 
 
@@ -228,3 +229,17 @@ def test_a_far_smaller_weight_keeps_its_own_global_scale():
     layers["k_proj"].weight.data *= 1e-7
     model = fp4pass.quantize(nn.ModuleDict(layers), "nvfp4")
     assert relative_error(real_weight(model.k_proj), layers["k_proj"].weight) < 0.12
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_tensor"])
+def test_gpt2s_conv1d_is_a_linear_layer(format):
+    model = tiny_family("gpt2")
+    twin = copy.deepcopy(model)
+    packed = packed_layers(fp4pass.quantize(model, format))
+    assert {name.rpartition(".")[2] for name in packed} == {"c_attn", "c_proj", "c_fc"}
+    for name, layer in packed.items():
+        real, weight = codec.dequantize(layer.projection()).T, twin.get_submodule(name).weight
+        assert relative_error(real, weight) < 0.11
+        weight.data = real
+    assert relative_error(logits(model), logits(twin)) < 1e-5
