@@ -49,7 +49,7 @@ def write_every_matrix(folder, model):
 
 
 HEADS_AND_ROUTERS = {"lm_head", "router", "gate", "wg", "classifier"}
-# The other layers that are dequantized.
+# The other layers that some release of transformers needs dequantized.
 DEQUANTIZED = {
     "axk2": {"weights_proj"},
     "deepseek_v32": {"weights_proj"},
@@ -75,7 +75,7 @@ def test_each_family_with_every_matrix_quantized(tmp_path, family):
         for name, _ in report.dequantized(model)
         if layers.is_layer(model.get_submodule(name))
     }
-    assert leaves - HEADS_AND_ROUTERS == DEQUANTIZED.get(family, set())
+    assert leaves - HEADS_AND_ROUTERS <= DEQUANTIZED.get(family, set())
     assert packed_layers(model)
 
 
