@@ -63,7 +63,8 @@ def plan(
     except Error as unknown:
         cache, report = None, dataclasses.replace(report, _remarks=[str(unknown)])
     fit, read = memory.summary(fullest.model, cache, card), memory.bytes_read(fullest.model)
-    bound = round(card.bandwidth / read, 1) if card and card.bandwidth and read else None
+    bandwidth = card.bandwidth if card and fullest.model.can_generate() else None
+    bound = round(bandwidth / read, 1) if bandwidth else None
     if as_json:
         speed = {"weight_bytes_per_token": read, "max_tokens_per_second": bound}
         more = {"memory": fit, "speed": speed} | ({"ranks": rows} if world_size else {})

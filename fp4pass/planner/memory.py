@@ -16,6 +16,7 @@ from fp4pass.lowering.cards import USABLE, Card
 from fp4pass.modules import QuantExperts
 from fp4pass.parallel.collectives import lifted
 
+_ENDLESS = 1 << 40  # tokens
 _STEP = 128  # tokens, after which every known cache has grown by a whole number of entries
 
 
@@ -71,14 +72,14 @@ def summary(model: Any, cache: Cache | None, card: Card | None) -> dict[str, Any
         room = int(card.memory * USABLE) - weights
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         if cache is not None:
-            longest = cache.longest(room, limit if limit and limit > 0 else 1 << 30)
+            longest = cache.longest(room, limit if limit and limit > 0 else _ENDLESS)
         fits = room >= 0 and longest != 0
     return {
         "weight_bytes": weights,
         "cache_bytes_per_token": None if cache is None else cache.per_token,
         "card_bytes": None if card is None else card.memory,
         "fits": fits,
-        "max_context": longest,
+        "max_context": None if longest == _ENDLESS else longest,
     }
 
 

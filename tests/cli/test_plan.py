@@ -279,3 +279,13 @@ def test_a_full_disk_is_one_line(tmp_path):
     assert result.returncode == 1
     assert result.stderr.endswith("error: [Errno 28] No space left on device\n")
     assert "Traceback" not in result.stderr
+
+
+def test_nothing_bounds_the_context_of_a_recurrent_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba2", "num_hidden_layers": 1}')
+    memory = plan(tmp_path, target="h100")["memory"]
+    assert (memory["cache_bytes_per_token"], memory["fits"], memory["max_context"]) == (
+        0,
+        True,
+        None,
+    )
