@@ -163,7 +163,7 @@ class Encoder:
         if original is None:
             raise Error(
                 f"cannot save {name}: the model's config describes no such layer. "
-                "Merge or unload adapters, and take off wrappers such as torch.compile's"
+                "It is inside an adapter, a wrapper such as torch.compile's, or a grouped layer"
             )
         if isinstance(layer, QuantExperts):
             fits = _is_experts(original)

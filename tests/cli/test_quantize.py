@@ -76,10 +76,8 @@ def test_a_vision_tower_that_the_text_model_skips_is_copied(tmp_path):
     tower = [key for key in before if ".visual." in key]
     assert tower and all(torch.equal(before[key], after[key]) for key in tower)
     assert "model.language_model.layers.0.mlp.experts.3.up_proj.weight_scale" in after
-    ignored = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"][
-        "ignore"
-    ]
-    assert "model.visual.blocks.0.attn.qkv" in ignored
+    fields = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    assert "model.visual.blocks.0.attn.qkv" in fields["ignore"]
     assert_as_in_memory(tmp_path / "out", fp4pass.load(tmp_path / "source"), "fp8_channel")
 
 

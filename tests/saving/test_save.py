@@ -20,6 +20,7 @@ from fp4pass.lowering.formats import FORMATS
 from fp4pass.saving import folder
 from fp4pass.state import PackedWeight
 from tests.support.checkpoints import LAYOUTS, logits, packed_layers, tiny_model, write
+from tests.support.families import tiny_family
 from tests.support.helpers import DEVICES, ROOT, SHARED, needs_shared, relative_error
 
 
@@ -181,6 +182,13 @@ def test_what_the_format_cannot_hold_is_refused(tmp_path, make, reason):
     model.lm_head = make()
     with pytest.raises(fp4pass.Error, match=f"cannot save {reason}"):
         model.save_pretrained(tmp_path / "saved")
+    assert not list(tmp_path.iterdir())
+
+
+def test_conv1d_is_refused(tmp_path):
+    model = fp4pass.quantize(tiny_family("gpt2"), "nvfp4")
+    with pytest.raises(fp4pass.Error, match=r"c_attn: .* cannot load it into the Conv1D"):
+        model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
 
 

@@ -27,9 +27,8 @@ def mlp():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_are_rounded_to_nearest(format, device, monkeypatch):
-    monkeypatch.setattr(
-        rounding, "_CHUNK" if device == "cuda" else "_CPU_CHUNK", 128 * 160
-    )  # three chunks
+    for limit in ("_CHUNK", "_CPU_CHUNK"):
+        monkeypatch.setattr(rounding, limit, 128 * 160)  # three chunks, the last partial
     layer = nn.Linear(160, 300, device=device, dtype=torch.bfloat16)
     model = nn.Sequential(layer)
     assert fp4pass.quantize(model, format) is model
