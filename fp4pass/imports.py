@@ -1,9 +1,9 @@
-"""Imports an integration once its library is in use, without importing the library for it."""
+"""Prepares other libraries for packed layers once they are in use, without importing them."""
 
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -11,19 +11,25 @@ from typing import Any
 
 
 @functools.cache
-def import_after(library: str, integration: str) -> None:
-    """Import `integration` now if `library` is imported already, and otherwise when it is."""
+def prepare_libraries() -> None:
+    """Called when the first packed layer is made. Both modules build on the layers."""
+    after("peft", lambda: importlib.import_module("fp4pass.integrations.peft.wrappers"))
+    importlib.import_module("fp4pass.saving").install()
+
+
+def after(library: str, action: Callable[[], object]) -> None:
+    """Call `action` now if `library` is imported already, and otherwise when it is."""
     if sys.modules.get(library):
-        importlib.import_module(integration)
+        action()
     else:
-        sys.meta_path.insert(0, _Finder(library, integration))
+        sys.meta_path.insert(0, _Finder(library, action))
 
 
 class _Finder:
     """Finds a library as the other finders do, and gives it a `_Loader`."""
 
-    def __init__(self, library: str, integration: str) -> None:
-        self._library, self._integration = library, integration
+    def __init__(self, library: str, action: Callable[[], object]) -> None:
+        self._library, self._action = library, action
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -33,13 +39,13 @@ class _Finder:
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._integration)
+            spec.loader = _Loader(spec.loader, self._action)
         return spec
 
 
 class _Loader(Loader):
-    def __init__(self, loader: Loader, integration: str) -> None:
-        self._loader, self._integration = loader, integration
+    def __init__(self, loader: Loader, action: Callable[[], object]) -> None:
+        self._loader, self._action = loader, action
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
@@ -47,4 +53,4 @@ class _Loader(Loader):
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        importlib.import_module(self._integration)
+        self._action()

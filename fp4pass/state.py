@@ -107,8 +107,8 @@ class QuantLayer(nn.Module):
     preferences = ""  # as `Preferences.encode` gives them
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Prepares PEFT for packed layers. Unlike `__init__`, this also runs for a pickled one."""
-        imports.import_after("peft", "fp4pass.integrations.peft.wrappers")
+        """Unlike `__init__`, this also runs for a pickled layer."""
+        imports.prepare_libraries()
         return super().__new__(cls)
 
     def holders(self) -> dict[str, PackedWeight]:

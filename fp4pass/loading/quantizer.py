@@ -9,15 +9,14 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fp4pass import saving
+from fp4pass import imports
 from fp4pass.loading import counting
 from fp4pass.state import PackedWeight
 
 _METHOD: Any = "fp4pass"
 
-# Here, so that these also happen when a model is unpickled.
-saving.install()
-counting.install()
+imports.prepare_libraries()  # for one rank's part of a model, even if nothing in it is packed
+counting.install()  # here, so that it also happens when a model is unpickled
 
 
 @register_quantization_config(_METHOD)

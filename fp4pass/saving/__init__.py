@@ -18,6 +18,7 @@ from typing import Any
 
 from torch import nn
 
+from fp4pass import imports
 from fp4pass.kernels.errors import Error
 from fp4pass.parallel import collectives
 from fp4pass.state import PackedWeight
@@ -31,11 +32,15 @@ _BASES = (
 
 
 def install() -> None:
-    """Take over `save_pretrained` for packed models, in the libraries that are imported by now."""
+    """Take over `save_pretrained` for packed models, in each library as it is imported."""
     for module, name in _BASES:
-        base = getattr(sys.modules.get(module), name, None)
-        if base is not None and not hasattr(base.save_pretrained, "knows_packed_layers"):
-            base.save_pretrained = _wrap(base.save_pretrained, module.partition(".")[0])
+        imports.after(module, functools.partial(_take_over, module, name))
+
+
+def _take_over(module: str, name: str) -> None:
+    base = getattr(sys.modules[module], name)
+    if not hasattr(base.save_pretrained, "knows_packed_layers"):
+        base.save_pretrained = _wrap(base.save_pretrained, module.partition(".")[0])
 
 
 def _wrap(theirs: Callable[..., Any], library: str) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from fp4pass.kernels.errors import Error
+from fp4pass.loading.stand_ins import BatchedExperts, GroupedLinear, QuantEmbedding
 from fp4pass.modules import QuantExperts, QuantLinear
 from fp4pass.saving import folder
 from fp4pass.saving.compressed import Encoder
@@ -76,9 +77,16 @@ def _layers(model: nn.Module) -> Layers:
         if quantizer is not None and not type(quantizer).__module__.startswith("fp4pass."):
             raise Error(f"cannot save a model that {type(quantizer).__name__} has quantized too")
         is_stack = type(module) is PackedWeight and name.rpartition(".")[0] in layers
-        if type(module) is QuantLinear or type(module) is QuantExperts:
+        if (
+            type(module) is QuantLinear
+            or type(module) is QuantExperts
+            or type(module) is BatchedExperts
+        ):
             layers[name] = module
-        elif isinstance(module, PackedWeight | QuantLayer) and not is_stack:
+        elif (
+            isinstance(module, PackedWeight | QuantLayer | GroupedLinear | QuantEmbedding)
+            and not is_stack
+        ):
             raise Error(
                 f"cannot save {name}: compressed-tensors has no form for a {type(module).__name__}"
             )

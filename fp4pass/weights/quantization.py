@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from fp4pass import saving, torch_private
+from fp4pass import torch_private
 from fp4pass.integrations.peft import adapted
 from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Format
@@ -49,7 +49,6 @@ def quantize(
         for module, replacement in packed.items():
             for name in names[module]:
                 model.set_submodule(name, replacement)
-    saving.install()
     if "transformers" in sys.modules:
         from fp4pass.integrations import linear_attention
         from fp4pass.loading import quantizer

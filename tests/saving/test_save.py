@@ -19,7 +19,14 @@ from fp4pass import samples
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.saving import folder
 from fp4pass.state import PackedWeight
-from tests.support.checkpoints import LAYOUTS, logits, packed_layers, tiny_model, write
+from tests.support.checkpoints import (
+    LAYOUTS,
+    logits,
+    packed_layers,
+    tiny_model,
+    write,
+    write_stacks,
+)
 from tests.support.families import tiny_family
 from tests.support.helpers import DEVICES, ROOT, SHARED, needs_shared, relative_error
 
@@ -267,3 +274,28 @@ def test_a_model_with_the_hubs_mixin_is_refused(tmp_path):
 
     with pytest.raises(fp4pass.Error, match="cannot write this Net: 0 is packed"):
         fp4pass.quantize(Net(nn.Linear(32, 32)), "fp8_tensor").save_pretrained(tmp_path)
+
+
+BY_HAND = """
+import sys, torch, fp4pass
+layer = fp4pass.QuantLinear(fp4pass.QuantWeight(torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(()), "fp8_tensor"))
+import transformers
+sizes = dict.fromkeys(("hidden_size", "intermediate_size", "vocab_size"), 16)
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=1, **sizes))
+model.model.layers[0].mlp.up_proj = layer
+model.save_pretrained(sys.argv[1])
+"""
+
+
+def test_a_layer_that_is_put_in_by_hand(tmp_path):
+    subprocess.run([sys.executable, "-c", BY_HAND, tmp_path], check=True, cwd=ROOT)
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert config["quantization_config"]["quant_method"] == "compressed-tensors"
+    assert list(packed_layers(fp4pass.load(tmp_path, "cpu"))) == ["model.layers.0.mlp.up_proj"]
+
+
+def test_experts_that_take_a_row_for_every_token(tmp_path):
+    expected = write_stacks(tmp_path, tiny_model("llama4_text"), "modelopt_nvfp4")
+    fp4pass.load(tmp_path, "cpu").save_pretrained(tmp_path / "saved")
+    saved = fp4pass.load(tmp_path / "saved", "cpu")
+    assert packed_layers(saved) and relative_error(logits(saved), expected) < 1e-5
