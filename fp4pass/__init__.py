@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fp4pass.generation.custom import generate
     from fp4pass.generation.decoder import Decoder
     from fp4pass.loading import load
+    from fp4pass.loading.diffusion.single_file import load_into
     from fp4pass.loading.registration import register
     from fp4pass.pipeline import explain, lower, rewrite
     from fp4pass.report import Report
@@ -27,6 +28,7 @@ _HOMES = {
     "export_tensorrt": "tensorrt.export",
     "generate": "generation.custom",
     "load": "loading",
+    "load_into": "loading.diffusion.single_file",
     "load_tensorrt": "tensorrt.engine",
     "lower": "pipeline",
     "prepack": "weights.packing",
@@ -46,6 +48,7 @@ __all__ = [
     "export_tensorrt",
     "generate",
     "load",
+    "load_into",
     "load_tensorrt",
     "lower",
     "prepack",

@@ -31,6 +31,8 @@ The steps in order:
     model         loads; `quantizer` is the hook through which transformers loads the rest
     registration  sends transformers' `from_pretrained` here
     towers        and `counting` keep transformers' interface true of the loaded model
+
+`diffusion` builds on these for single files, and for the models of diffusers.
 """
 
 import os
@@ -39,9 +41,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fp4pass.kernels.errors import Error
+
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-    from transformers import PreTrainedModel
 
     from fp4pass.loading.spreading import DeviceMap
 
@@ -62,8 +65,8 @@ def load(
     local_files_only: bool = False,
     force_download: bool = False,
     **options: Any,
-) -> "PreTrainedModel":
-    """The transformers model in a folder or Hub repository, with its quantized weights packed.
+) -> Any:
+    """The transformers or diffusers model in a folder or Hub repository, with its weights packed.
 
     `device` defaults to the GPU if there is one. `dtype` is that of the activations and of the
     unquantized weights; it defaults to the checkpoint's, or to one that the GPU's kernels take.
@@ -77,6 +80,7 @@ def load(
     """
     from fp4pass.loading import model
     from fp4pass.loading.architecture import Wanted
+    from fp4pass.loading.diffusion import folders
     from fp4pass.loading.files import Folder, Hub
     from fp4pass.parallel import ranks
 
@@ -84,6 +88,9 @@ def load(
     with ranks.together(mesh):
         where = model.devices(device, mesh, device_map, max_memory)
         hub = Hub(token, cache_dir, subfolder, local_files_only, force_download)
-        return model.load(
-            Folder(source, revision, hub), Wanted(model_class), where, dtype, options, mesh
-        )
+        folder = Folder(source, revision, hub)
+        if not folder.is_diffusers():
+            return model.load(folder, Wanted(model_class), where, dtype, options, mesh)
+        if mesh is not None:
+            raise Error("device_mesh cannot split a diffusers model")
+        return folders.load(folder, model_class, where, dtype, options)

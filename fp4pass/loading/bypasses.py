@@ -22,29 +22,31 @@ def weight_uses(
     such as `if self.training`.
     """
     *parents, leaf = name.split(".")
+    # A bare index would match a member of any list.
+    wanted = (*parents[-1:], leaf, parameter) if leaf.isdigit() else (leaf, parameter)
     for depth in range(len(parents) + 1):
         parent = model.get_submodule(".".join(parents[:depth]))
         flags = {k: v for k, v in vars(parent).items() if isinstance(v, bool)} | {"training": False}
         cls: type = type(parent)
         for chain in _attribute_chains(cls, frozenset(flags.items() if at_inference else ())):
-            for index, pair in enumerate(itertools.pairwise(chain)):
-                if pair == (leaf, parameter):
-                    yield cls.__name__, "".join(chain[index + 2 : index + 3])
+            for end in range(len(wanted), len(chain) + 1):
+                if chain[end - len(wanted) : end] == wanted:
+                    yield cls.__name__, "".join(chain[end : end + 1])
 
 
 @functools.cache
 def _attribute_chains(cls: type, flags: frozenset[tuple[str, bool]]) -> set[tuple[str, ...]]:
-    """Each `.a.b.c` in a class's `forward` and in the methods that it calls."""
+    """Each `.a.b[0].c` in a class's `forward` and in the methods that it calls."""
     functions = [list(dis.get_instructions(code)) for code in _called_code(cls)]
     written = {s.argval for steps in functions for s in steps if s.opname == "STORE_ATTR"}
     constant = {name: value for name, value in flags if name not in written}
     chains = set()
     for steps in functions:
         dead = _reachable(steps, {}) - _reachable(steps, constant)
-        live = (s for i, s in enumerate(steps) if i not in dead and s.opname != "EXTENDED_ARG")
-        for is_chain, run in itertools.groupby(live, _loads_attribute):
+        live = [s for i, s in enumerate(steps) if i not in dead and s.opname != "EXTENDED_ARG"]
+        for is_chain, run in itertools.groupby(_links(live), bool):
             if is_chain:
-                chains.add(tuple(step.argval for step in run))
+                chains.add(tuple(run))
     return chains
 
 
@@ -88,8 +90,16 @@ def _flag_before(steps: Sequence[dis.Instruction], index: int) -> str:
     return attribute.argval if is_flag and not is_joined else ""
 
 
-def _loads_attribute(step: dis.Instruction) -> bool:
-    return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+def _links(steps: Sequence[dis.Instruction]) -> list[str]:
+    """For each step, the attribute or constant index that it takes; empty if it does neither."""
+    links: list[str] = []
+    for before, step in itertools.pairwise([steps[0], *steps]):
+        is_subscript = step.opname == "BINARY_SUBSCR" or step.argrepr == "[]"
+        if is_subscript and before.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            links[-1] = str(before.argval)
+        else:
+            links.append(step.argval if step.opname in ("LOAD_ATTR", "LOAD_METHOD") else "")
+    return links
 
 
 def _method_code(cls: type, name: str) -> list[CodeType]:

@@ -23,8 +23,8 @@ log = logging.getLogger("fp4pass")
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 GENERATION_CONFIG = "generation_config.json"
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_WEIGHTS, _DIFFUSERS_WEIGHTS = "model.safetensors", "diffusion_pytorch_model.safetensors"
+_INDEXES = [f"{name}.index.json" for name in (_WEIGHTS, _DIFFUSERS_WEIGHTS)]
 
 _MAX_CONFIG_BYTES = 16 << 20
 _MAX_INDEX_BYTES = 256 << 20
@@ -61,13 +61,20 @@ class Folder:
         elif os.path.exists(root):
             raise Error(f"{self.source} is a file; give the folder that holds {CONFIG}")
         elif isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-            names = [CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, _INDEX]
+            names = [CONFIG, MODELOPT_CONFIG, GENERATION_CONFIG, *_INDEXES]
             root = self._download(names, revision, quiet=True)
         else:
             raise Error(f"there is no folder {self.source!r}")
         self.path, self._commit = root / self._hub.subfolder, root.name
         if not self.has(CONFIG):
-            raise Error(f"{self.source} has no {PurePosixPath(self._hub.subfolder, CONFIG)}")
+            is_pipeline = self.has("model_index.json")
+            advice = "; it is a pipeline, so give subfolder='transformer'" if is_pipeline else ""
+            raise Error(
+                f"{self.source} has no {PurePosixPath(self._hub.subfolder, CONFIG)}{advice}"
+            )
+
+    def is_diffusers(self) -> bool:
+        return {"_class_name", "_diffusers_version"} <= self.json(CONFIG).keys()
 
     def has(self, name: str) -> bool:
         return os.path.isfile(self.path / name)
@@ -77,19 +84,21 @@ class Folder:
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file; empty if there is no such file."""
-        limit = _MAX_INDEX_BYTES if name == _INDEX else _MAX_CONFIG_BYTES
+        limit = _MAX_INDEX_BYTES if name in _INDEXES else _MAX_CONFIG_BYTES
         return read_json(self.path / name, limit) if self.has(name) else {}
 
     @contextlib.contextmanager
     def tensors(self) -> Iterator[dict[str, Stored]]:
         """Every tensor by name, readable until the block ends."""
-        index = {} if self.has(_WEIGHTS) else self._index()
-        shards = sorted(set(index.values())) or [_WEIGHTS]
+        whole = _DIFFUSERS_WEIGHTS if self.is_diffusers() else _WEIGHTS
+        listing = f"{whole}.index.json"
+        index = {} if self.has(whole) else self._index(listing)
+        shards = sorted(set(index.values())) or [whole]
         if not self.is_local and (self._hub.force_download or not all(map(self.has, shards))):
             self._download(shards, self._commit)  # the one that the config is from
-        if not index and not self.has(_WEIGHTS):
+        if not index and not self.has(whole):
             raise Error(
-                f"{self.source} has neither {_WEIGHTS} nor {_INDEX}; only safetensors are read"
+                f"{self.source} has neither {whole} nor {listing}; only safetensors are read"
             )
         tensors: dict[str, Stored] = {}
         for shard in shards:
@@ -102,21 +111,21 @@ class Folder:
                     tensors[tensor.name] = tensor
         for name, shard in index.items():
             if name not in tensors:
-                raise Error(f"{_INDEX} puts {name!r} in {shard}, which does not hold it")
+                raise Error(f"{listing} puts {name!r} in {shard}, which does not hold it")
         yield tensors
 
-    def _index(self) -> dict[str, str]:
-        if not self.has(_INDEX):
+    def _index(self, listing: str) -> dict[str, str]:
+        if not self.has(listing):
             return {}
-        index = self.json(_INDEX).get("weight_map")
+        index = self.json(listing).get("weight_map")
         if not index or not isinstance(index, dict) or {*map(type, index.values())} != {str}:
-            raise Error(f"{_INDEX} needs a weight_map from tensor names to file names")
+            raise Error(f"{listing} needs a weight_map from tensor names to file names")
         for shard in set(index.values()):
             path = PureWindowsPath(shard)  # knows both separators, and drives
             if path.anchor or ".." in path.parts or not shard.isprintable():
-                raise Error(f"{_INDEX} names {shard!r}, which is outside the checkpoint's folder")
+                raise Error(f"{listing} names {shard!r}, which is outside the checkpoint's folder")
             if path.suffix != ".safetensors":
-                raise Error(f"{_INDEX} names {shard!r}; only safetensors are read")
+                raise Error(f"{listing} names {shard!r}; only safetensors are read")
         return index
 
     def _download(self, names: Sequence[str], revision: str | None, quiet: bool = False) -> Path:

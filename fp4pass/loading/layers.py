@@ -13,7 +13,7 @@ from fp4pass.kernels.operands import Format
 from fp4pass.loading import bypasses, experts, layouts, probes, rows, stand_ins
 from fp4pass.loading.layouts import Projection, UnpackableError
 from fp4pass.loading.schemes import Scheme
-from fp4pass.loading.sources import Matrix, Slot, Source, naming, on_host
+from fp4pass.loading.sources import Matrix, Rows, Slot, Source, naming, on_host
 from fp4pass.loading.stored import META
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.modules import QuantExperts, QuantLinear
@@ -157,6 +157,8 @@ class Layer:
         weight, bias = whole = projections[""]
         groups = probes.linear_groups(module) if isinstance(module, nn.Linear) else 1
         source = (self.sources or {}).get("")
+        if isinstance(source, Rows) and len(source.parts) == 1:  # which has the part's inputs
+            source = Matrix(source.parts[0])
         if isinstance(source, Matrix) and (stored := source.leaves.get(layouts.PRE_SCALE)):
             if groups != 1 or isinstance(module, nn.Embedding):
                 raise UnpackableError(f"it has a {layouts.PRE_SCALE}, but is not a linear layer")

@@ -32,7 +32,6 @@ from fp4pass.loading.skeleton import Skeleton, read_config
 from fp4pass.loading.spreading import Device, DeviceMap, Placement, Strategy
 from fp4pass.loading.stored import Stored
 from fp4pass.lowering.targets import arch_of
-from fp4pass.options import Options
 
 log = logging.getLogger("fp4pass")
 
@@ -66,7 +65,7 @@ def load(
     """`keywords` are options of the pass, and settings of the config."""
     config, declaration = read_config(folder)
     overrides = {k: v for k, v in keywords.items() if architecture.takes(config, k)}
-    options = _options({k: v for k, v in keywords.items() if k not in overrides})
+    options = rehearsal.parse_options({k: v for k, v in keywords.items() if k not in overrides})
     skeleton = Skeleton(wanted.config or config, declaration, replace(wanted, overrides=overrides))
     dtype = rehearsal.dtype(dtype, skeleton.config, arch_of(where.main()))
     with folder.tensors() as tensors:
@@ -99,16 +98,6 @@ def load(
     linear_attention.bind(model)
     model.name_or_path = model.config.name_or_path = folder.source
     return model
-
-
-def _options(keywords: Mapping[str, Any]) -> Options:
-    options = Options.parse(keywords)
-    if options.inductor or options.fusions:
-        raise Error(
-            "fusions, mode and Inductor's options have no effect on load; give them to "
-            "torch.compile"
-        )
-    return options
 
 
 def _warn_of_unused(model: PreTrainedModel, unused: list[str]) -> None:

@@ -17,6 +17,7 @@ from transformers.integrations.peft import maybe_load_adapters
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.hub import cached_file
 
+from fp4pass import imports
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import architecture, files, model, producers
 from fp4pass.loading.architecture import Wanted
@@ -38,15 +39,22 @@ _NO_EFFECT = (
 def register() -> None:
     """From now on, `from_pretrained` loads an FP4 or FP8 checkpoint as `fp4pass.load` does.
 
-    Other checkpoints load as before. Calling this again changes nothing.
+    That holds for transformers and for diffusers. Other checkpoints load as before.
+    Calling this again changes nothing.
     """
-    for owner, ours in ((PreTrainedModel, _model), (AutoConfig, _config)):
-        theirs = vars(owner)["from_pretrained"].__func__
-        if not hasattr(theirs, "loads_packed"):
-            owner.from_pretrained = classmethod(_wrap(theirs, ours))  # type: ignore[method-assign,assignment]
+    wrap(PreTrainedModel, _model)
+    wrap(AutoConfig, _config)
+    imports.import_after(
+        "diffusers.models.modeling_utils", "fp4pass.loading.diffusion.registration"
+    )
 
 
-def _wrap(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def wrap(owner: Any, ours: Callable[..., Any]) -> None:
+    """Make the class's `from_pretrained` try `ours` first, which gives None to pass."""
+    theirs = vars(owner)["from_pretrained"].__func__
+    if hasattr(theirs, "loads_packed"):
+        return
+
     @functools.wraps(theirs)
     def from_pretrained(
         cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
@@ -57,19 +65,19 @@ def _wrap(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...,
         return ours(cls, source, args, dict(kwargs)) or theirs(cls, source, *args, **kwargs)
 
     from_pretrained.loads_packed = True  # type: ignore[attr-defined]
-    return from_pretrained
+    owner.from_pretrained = classmethod(from_pretrained)
 
 
 def _model(cls: type, source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The packed model; None if the checkpoint is one for transformers."""
-    where = _where(kwargs)
+    where = whereabouts(kwargs)
     adapter_kwargs = dict(kwargs.pop("adapter_kwargs", None) or {})
     adapter, source, adapter_kwargs = maybe_load_adapters(source, dict(where), **adapter_kwargs)  # type: ignore[arg-type]
     adapter_name = kwargs.pop("adapter_name", "default")
     wants_info = kwargs.pop("output_loading_info", False)
     fields, modelopt = (
-        _json(source, files.CONFIG, where),
-        _json(source, files.MODELOPT_CONFIG, where),
+        json_file(source, files.CONFIG, where),
+        json_file(source, files.MODELOPT_CONFIG, where),
     )
     try:
         if producers.declaration(fields, modelopt) is producers.UNQUANTIZED:
@@ -92,7 +100,7 @@ def _model(cls: type, source: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _load(cls: type, source: Any, where: dict[str, Any], kwargs: dict[str, Any]) -> Any:
-    rest = {k: v for k, v in kwargs.items() if k not in (*where, *_NO_EFFECT) and k[0] != "_"}
+    rest = effective(kwargs)
     config, generation = rest.pop("config", None), rest.pop("generation_config", None)
     if config is not None and not isinstance(config, PreTrainedConfig):
         config = AutoConfig.from_pretrained(config, **where)
@@ -100,14 +108,8 @@ def _load(cls: type, source: Any, where: dict[str, Any], kwargs: dict[str, Any])
     dtype = rest.pop("dtype", None) or old_dtype
     device_map = check_and_set_device_map(rest.pop("device_map", None)) or "cpu"
     devices = model.devices(None, None, device_map, rest.pop("max_memory", None))
-    revision = (
-        None if Path(source).is_dir() else kwargs.get("_commit_hash") or where.get("revision")
-    )
-    folder = Folder(
-        source, revision, Hub(**{key: where[key] for key in _HUB if where.get(key) is not None})
-    )
     given = {key: value for key, value in rest.items() if value is not None}
-    loaded = model.load(folder, Wanted(cls, config), devices, dtype, given)
+    loaded = model.load(folder_of(source, kwargs), Wanted(cls, config), devices, dtype, given)
     if generation is not None:
         loaded.generation_config = generation
     return loaded
@@ -117,7 +119,7 @@ def _config(cls: type, source: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     """The config of a quantized checkpoint whose `model_type` only `fp4pass.load` can place."""
     if Path(source).is_file():
         return None
-    fields = _json(source, files.CONFIG, _where(kwargs))
+    fields = json_file(source, files.CONFIG, whereabouts(kwargs))
     is_known = fields.get("model_type") in transformers.CONFIG_MAPPING
     kind = architecture.named_config(fields)
     if (
@@ -134,11 +136,23 @@ def _config(cls: type, source: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     )
 
 
-def _where(kwargs: dict[str, Any]) -> dict[str, Any]:
+def effective(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that say how to load a checkpoint, rather than where it is."""
+    others = (*whereabouts(kwargs), *_NO_EFFECT)
+    return {key: value for key, value in kwargs.items() if key not in others and key[0] != "_"}
+
+
+def folder_of(source: Any, kwargs: dict[str, Any]) -> Folder:
+    revision = kwargs.get("_commit_hash") or kwargs.get("revision")
+    hub = Hub(**{key: kwargs[key] for key in _HUB if kwargs.get(key) is not None})
+    return Folder(source, None if Path(source).is_dir() else revision, hub)
+
+
+def whereabouts(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: kwargs[key] for key in (*_HUB, "revision") if key in kwargs}
 
 
-def _json(source: Any, name: str, where: dict[str, Any]) -> dict[str, Any]:
+def json_file(source: Any, name: str, where: dict[str, Any]) -> dict[str, Any]:
     """Empty if the file cannot be had. transformers then says why, if it needs the file too."""
     path = cached_file(
         source,

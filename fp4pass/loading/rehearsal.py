@@ -1,8 +1,10 @@
 """The steps of loading that need no weights, which `load` and `plan` both take."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import dequantized, planning, split
@@ -21,11 +23,25 @@ from fp4pass.state import QuantLayer
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
+def parse_options(keywords: Mapping[str, Any]) -> Options:
+    options = Options.parse(keywords)
+    if options.inductor or options.fusions:
+        raise Error(
+            "fusions, mode and Inductor's options have no effect on load; give them to "
+            "torch.compile"
+        )
+    return options
+
+
+def dtype_named(given: torch.dtype | str) -> torch.dtype:
+    if (name := str(given).removeprefix("torch.")) not in _DTYPES:
+        raise Error(f"dtype must be one of {', '.join(_DTYPES)}, not {given!r}")
+    return _DTYPES[name]
+
+
 def dtype(given: torch.dtype | str | None, config: Any, arch: Arch) -> torch.dtype:
     if given is not None and given != "auto":
-        if (name := str(given).removeprefix("torch.")) not in _DTYPES:
-            raise Error(f"dtype must be one of {', '.join(_DTYPES)}, not {given!r}")
-        return _DTYPES[name]
+        return dtype_named(given)
     stored = _DTYPES.get(str(config.dtype).removeprefix("torch."), torch.bfloat16)
     if arch == CPU:
         return stored
@@ -46,12 +62,25 @@ def install(
     target: Target,
     options: Options,
 ) -> None:
-    packed = layer.build(model.get_submodule(layer.name), device, dtype, options.preferences)
+    module = model.get_submodule(layer.name)
+    model.set_submodule(layer.name, build(module, layer, device, dtype, target, options))
+
+
+def build(
+    module: nn.Module,
+    layer: Layer,
+    device: torch.device,
+    dtype: torch.dtype,
+    target: Target,
+    options: Options,
+) -> nn.Module:
+    """The packed replacement for `module`, in the layout that its kernels want."""
+    packed = layer.build(module, device, dtype, options.preferences)
     for part in packed.modules():
         if isinstance(part, QuantLayer):
             with naming(layer.name):
                 part.set_layout(options.preferences.layout(part.problems(dtype), target))
-    model.set_submodule(layer.name, packed)
+    return packed
 
 
 def run(

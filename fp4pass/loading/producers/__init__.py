@@ -9,6 +9,7 @@ from fp4pass.loading.producers import (
     fine_grained,
     modelopt,
     mxfp4,
+    own,
     quark,
     torchao,
 )
@@ -44,6 +45,7 @@ def declaration(config: Mapping[str, Any], modelopt_file: Mapping[str, Any]) -> 
         "quark": lambda: quark.parse(fields),
         "fbgemm-fp8": lambda: fbgemm.parse(fields),
         "torchao": lambda: torchao.parse(fields),
+        "fp4pass": lambda: own.parse(fields),
     }
     if method in parsers:
         return parsers[method]()
