@@ -12,9 +12,15 @@ from typing import Any
 
 @functools.cache
 def prepare_libraries() -> None:
-    """Called when the first packed layer is made. Both modules build on the layers."""
-    after("peft", lambda: importlib.import_module("fp4pass.integrations.peft.wrappers"))
+    """Called when the first packed layer is made. These modules build on the layers."""
+    import_after("peft", "fp4pass.integrations.peft.wrappers")
+    import_after("diffusers", "fp4pass.integrations.diffusers")
     importlib.import_module("fp4pass.saving").install()
+
+
+@functools.cache
+def import_after(library: str, integration: str) -> None:
+    after(library, lambda: importlib.import_module(integration))
 
 
 def after(library: str, action: Callable[[], object]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp4pass import saving, torch_private
+from fp4pass import torch_private
 from fp4pass.kernels.errors import Error
 from fp4pass.loading import dequantized, layers, layouts, rehearsal, sources
 from fp4pass.loading.diffusion import byte_orders
@@ -89,7 +89,6 @@ def fill(
     dequantized.warn(reasons)
     if unused:
         log.warning("fp4pass: %s does not use %s", type(module).__name__, listing(unused))
-    saving.install()
 
 
 def _stays_float32(module: nn.Module, key: str) -> bool:
