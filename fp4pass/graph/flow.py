@@ -177,7 +177,7 @@ class Flow:
         if origin or passed:
             self._trainable.update((node, *written))
         holds_bytes = stored and (
-            is_torchao(node) or (traced.itemsize == 1 and traced.dtype != torch.bool)
+            is_quantized_subclass(node) or (traced.itemsize == 1 and traced.dtype != torch.bool)
         )
         if stored:  # a subclass's inner tensors are judged on their own
             inputs = []
@@ -208,6 +208,14 @@ def _storage(tensor: Any) -> Any:
 
 def is_torchao(node: Node) -> bool:
     return type(value(node)).__module__.startswith("torchao.")
+
+
+def is_kitchen(node: Node) -> bool:
+    return type(value(node)).__module__.startswith("comfy_kitchen.")
+
+
+def is_quantized_subclass(node: Node) -> bool:
+    return is_torchao(node) or is_kitchen(node)
 
 
 def is_stored(node: Node) -> bool:

@@ -3,6 +3,7 @@ r"""Recognition: from quantized layers in other people's graphs to the canonical
     matmuls         each product, as an einsum
     dequantization  \
     subclasses       | what a product's weight is, by its source
+    kitchen          |
     modelopt         |
     scaled_mm       /
     linears         one product as one op

@@ -13,6 +13,7 @@ from fp4pass.graph.rewrite import Rewrite, apply
 from fp4pass.recognise import (
     dequantization,
     experts,
+    kitchen,
     linears,
     modelopt,
     scaled_mm,
@@ -80,6 +81,8 @@ def _read(node: Node, flow: Flow, inputs: Inputs) -> Rewrite | Routed | None:
 
     if subclasses.is_source(matmul.weight):
         weight = subclasses.read_weight(matmul, flow)
+    elif kitchen.is_source(matmul.weight):
+        weight = kitchen.read_weight(matmul, flow)
     elif modelopt.is_source(matmul.weight):
         matmul, weight = modelopt.read_layer(matmul, flow, inputs)
     else:

@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from fp4pass import torch_private
 from fp4pass.graph.build import Builder, is_row_major
-from fp4pass.graph.flow import Flow, is_stored, is_torchao
+from fp4pass.graph.flow import Flow, is_quantized_subclass, is_stored, is_torchao
 from fp4pass.graph.nodes import (
     Unproved,
     argument,
@@ -43,9 +43,14 @@ class _Kind(NamedTuple):
 
 def is_source(node: Node) -> bool:
     """Whether a weight is a torchao tensor, or one that was told to dequantize itself."""
-    while is_tensor(node) and not is_torchao(node) and _is_passed_through(node):
+    return is_torchao(holder_of(node))
+
+
+def holder_of(node: Node) -> Node:
+    """The quantized subclass that `node` is, or is dequantized from, if there is one."""
+    while is_tensor(node) and not is_quantized_subclass(node) and _is_passed_through(node):
         node = argument(node, 0)
-    return is_torchao(node)
+    return node
 
 
 def _is_passed_through(node: Node) -> bool:
@@ -53,7 +58,7 @@ def _is_passed_through(node: Node) -> bool:
 
 
 def read_weight(matmul: Matmul, flow: Flow) -> Weight:
-    holder, covered = _untranspose(matmul)
+    holder, covered = untranspose(matmul, "torchao")
     tensor = value(holder)
     name = type(tensor).__name__
     if name not in _READERS:
@@ -103,12 +108,12 @@ def read_weight(matmul: Matmul, flow: Flow) -> Weight:
     )
 
 
-def _untranspose(matmul: Matmul) -> tuple[Node, tuple[Node, ...]]:
+def untranspose(matmul: Matmul, library: str) -> tuple[Node, tuple[Node, ...]]:
     """Find the stored [(E,) N, K] tensor, and the steps between it and the matmul."""
     node, steps = matmul.weight, []
     while not is_stored(node):
         if not _is_passed_through(node):
-            raise Unproved(f"its torchao weight passes through {op_name(node)}")
+            raise Unproved(f"its {library} weight passes through {op_name(node)}")
         steps.append(node)
         node = argument(node, 0)
     last = matmul.weight_axes[-1] == matmul.k
@@ -116,9 +121,9 @@ def _untranspose(matmul: Matmul) -> tuple[Node, tuple[Node, ...]]:
         last == bool(sum(map(swaps_last_axes, steps)) % 2)
         or matmul.k not in matmul.weight_axes[-2:]
     ):
-        raise Unproved("its torchao weight is not summed over its last axis")
+        raise Unproved(f"its {library} weight is not summed over its last axis")
     if torch_private.symbols(value(node)):
-        raise Unproved("its torchao weight has a dynamic shape")
+        raise Unproved(f"its {library} weight has a dynamic shape")
     return node, tuple(steps)
 
 
