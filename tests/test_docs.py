@@ -13,7 +13,7 @@ EXPECTED = {
     "plan_for_other_gpus.py": r"on sm80.*on sm90.*deepgemm.*DeepGEMM has no kernels for sm110",
     "your_own_backend.py": r"lowered_linear.*1:reference/16bit.*silu",
 }
-TESTED_ELSEWHERE = {"fine_tune.py"}  # which needs a model and peft
+TESTED_ELSEWHERE = {"fine_tune.py", "diffusion_pipeline.py"}  # which need peft or diffusers
 
 
 @pytest.mark.quick

@@ -5,6 +5,7 @@
     compressed  compressed-tensors' tensors and config for packed layers
     folder      writes the shards, and replaces an earlier save only when all are written
     model       `save_pretrained`
+    diffusion   the same for a diffusers model, in a format of our own
 
 A library's own `save_pretrained` would write codes that it reads back as values. No hook reaches a
 model from a part of it that was quantized, so `install` wraps the method on the base class.
@@ -53,17 +54,18 @@ def _wrap(theirs: Callable[..., Any], library: str) -> Callable[..., Any]:
         # Of a model with an adapter, transformers saves only the adapter.
         if not packed or (library == "transformers" and self._hf_peft_config_loaded):
             return theirs(self, *args, **kwargs)
-        if library != "transformers":
+        if library == "huggingface_hub":
             raise Error(
                 f"save_pretrained cannot write this {type(self).__name__}: {packed[0]} is packed, "
                 f"and {library} would read it back without its scales. Save its state_dict(), and "
                 "load that into a model that is quantized the same way"
             )
 
-        from fp4pass.saving import model
+        from fp4pass.saving import diffusion, model
 
         given = inspect.signature(theirs).bind(self, *args, **kwargs).arguments
-        return model.save(given.pop("self"), **given.pop("kwargs", {}), **given)
+        save = model.save if library == "transformers" else diffusion.save
+        return save(given.pop("self"), **given.pop("kwargs", {}), **given)
 
     save_pretrained.knows_packed_layers = True  # type: ignore[attr-defined]
     return save_pretrained

@@ -258,16 +258,6 @@ def test_models_without_packed_layers_are_saved_as_ever(tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
 
 
-@pytest.mark.parametrize("part", ["", "transformer_blocks.0"])
-def test_a_diffusers_model_is_refused(tmp_path, part):
-    diffusers = pytest.importorskip("diffusers")
-    model = diffusers.DiTTransformer2DModel(2, 16, num_layers=1, sample_size=4)
-    fp4pass.quantize(model.get_submodule(part), "fp8_tensor")
-    with pytest.raises(fp4pass.Error, match="diffusers would read it back without its scales"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_model_with_the_hubs_mixin_is_refused(tmp_path):
     class Net(nn.Sequential, huggingface_hub.PyTorchModelHubMixin):
         pass

@@ -64,6 +64,13 @@ def run(model, dtype=torch.float32, device="cpu"):
     return model(**inputs(model, dtype, device)).sample
 
 
+def pipeline_of(transformer):
+    """FLUX's, without text encoders and a VAE."""
+    absent = dict.fromkeys(["vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"])
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    return diffusers.FluxPipeline(scheduler, transformer=transformer, **absent)
+
+
 def packed_formats(model):
     return {
         name: m.format for name, m in model.named_modules() if isinstance(m, fp4pass.QuantLinear)

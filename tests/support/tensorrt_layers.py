@@ -30,9 +30,9 @@ class _Weights(ctypes.Structure):
     _fields_ = (("type", ctypes.c_int32), ("values", ctypes.c_void_p), ("count", ctypes.c_int64))
 
 
-def memory_of(layer):
+def memory_of(layer, attribute="weights"):
     """A constant layer's bytes, as a view. Python gets no array for a type that numpy lacks."""
-    weights = layer.weights
+    weights = getattr(layer, attribute)
     if isinstance(weights, np.ndarray):
         address, size = weights.ctypes.data, weights.nbytes
     else:
@@ -167,11 +167,15 @@ def fill(layer, shape=None, start=None, step=None):
 
 
 def convolution(layer, x, kernel=None, bias=None):
-    assert not any((*layer.pre_padding, *layer.post_padding)) and layer.bias.size == 0
+    assert not any((*layer.pre_padding, *layer.post_padding))
+    if layer.bias.size:
+        bias = memory_of(layer, "bias").clone().view(x.dtype)
     if kernel is None:
-        kernel = torch.tensor(layer.kernel).view(layer.num_output_maps, -1, *layer.kernel_size_nd)
+        kernel = memory_of(layer, "kernel").clone().view(x.dtype)
+        kernel = kernel.view(layer.num_output_maps, -1, *layer.kernel_size_nd)
     stride, dilation = tuple(layer.stride_nd), tuple(layer.dilation_nd)
-    return F.conv2d(x, kernel, bias, stride, 0, dilation, layer.num_groups)
+    convolve = F.conv3d if len(stride) == 3 else F.conv2d
+    return convolve(x, kernel, bias, stride, 0, dilation, layer.num_groups)
 
 
 def top_k(layer, x):
