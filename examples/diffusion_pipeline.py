@@ -49,7 +49,7 @@ fp4pass.quantize(original.transformer, "nvfp4")
 with tempfile.TemporaryDirectory() as folder:
     original.save_pretrained(folder)
     fp4pass.register()
-    pipeline = FluxPipeline.from_pretrained(folder, torch_dtype=torch.bfloat16, **no_text)
+    pipeline = FluxPipeline.from_pretrained(folder, dtype=torch.bfloat16, **no_text)
 
 pipeline.transformer.compile_repeated_blocks(backend="fp4pass", fullgraph=True)
 image = draw(pipeline)

@@ -57,6 +57,13 @@ def test_a_pipeline_loads_weighs_and_unloads_adapters(graphs, tmp_path, format):
     assert relative_error(run(packed), base) < 1e-5
 
 
+def test_an_adapter_that_widens_a_packed_layer_is_refused():
+    packed, plain = packed_and_plain("flux")
+    plain.x_embedder = nn.Linear(32, 64)
+    with pytest.raises(NotImplementedError, match=r"x_embedder.* has an incompatible shape"):
+        pipeline_of(packed).load_lora_weights(adapter_for(plain, TARGETS))
+
+
 def test_a_model_loads_an_adapter_itself():
     packed, plain = packed_and_plain("wan")
     base, state = run(packed), adapter_for(plain, ["blocks.0.attn1.to_v", "blocks.1.ffn.net.2"])

@@ -1,6 +1,7 @@
 """`load` and diffusers' `from_pretrained`, on folders that ModelOpt exported."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -25,7 +26,8 @@ def exported(tmp_path_factory):
     """A pipeline's folder with only a transformer in it, and that transformer's output."""
     folder = tmp_path_factory.mktemp("pipeline")
     (folder / "model_index.json").write_text("{}")
-    return folder, run(export_with_modelopt("flux", CONFIGS["nvfp4"], folder / "transformer"))
+    part = folder / "transformer"
+    return folder, run(export_with_modelopt("flux", CONFIGS["nvfp4"], part, max_shard_size="99KB"))
 
 
 @pytest.mark.parametrize("format", CONFIGS)
@@ -62,6 +64,19 @@ def test_from_pretrained_takes_diffusers_arguments_and_ours(exported, registered
     assert model.x_embedder.preferences == "activations=16bit" and not any(info.values())
     with pytest.raises(fp4pass.Error, match="takes no variant"):
         kind.from_pretrained(folder, variant="fp16")
+
+
+def test_only_the_model_is_fetched_from_the_hub(exported, tmp_path, monkeypatch):
+    def download(repository, allow_patterns, **kwargs):
+        (tmp_path / "transformer").mkdir(exist_ok=True)
+        for name in allow_patterns:
+            if (exported[0] / name).exists():
+                shutil.copy(exported[0] / name, tmp_path / name)
+        return str(tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    model = fp4pass.load("someone/pipeline", "cpu", subfolder="transformer")
+    assert relative_error(run(model), exported[1]) < 1e-4
 
 
 def test_a_16_bit_model_loads_either_way(tmp_path, registered):

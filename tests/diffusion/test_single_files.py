@@ -212,6 +212,22 @@ def test_weights_that_the_model_reads_or_ties_are_dequantized(path, caplog):
     assert relative_error(model(torch.arange(9)), plain(torch.arange(9))) < 1e-5
 
 
+def test_an_fp8_convolution_is_dequantized(path, caplog):
+    plain, x = nn.Sequential(nn.Conv2d(4, 8, 3)), torch.randn(1, 4, 5, 5)
+    weight = diffusion.kitchen_tensor(plain[0].weight.data, "float8_e4m3fn")
+    plain[0].weight.data = weight.dequantize()
+    save_file({"0.bias": plain[0].bias.data, **weight.state_dict("0.weight")}, path)
+    model = load(nn.Sequential(nn.Conv2d(4, 8, 3)), path)
+    assert "it is a Conv2d" in caplog.text and relative_error(model(x), plain(x)) < 1e-5
+
+
+def test_a_hook_is_not_lost(path):
+    (model := mlp(32, 16))[0].register_forward_hook(print)
+    write_comfy(path, *quantize_with_kitchen(model.state_dict())[:2])
+    with pytest.raises(fp4pass.Error, match="0 has hooks"):
+        load(model, path)
+
+
 def test_dtype_spares_what_the_model_keeps_in_float32(path):
     stored, marks, _ = quantize_with_kitchen(tiny("wan").state_dict())
     model = load(weightless(tiny("wan")), write_comfy(path, stored, marks), dtype="bfloat16")

@@ -109,7 +109,9 @@ def convert(contents: Contents, function: Callable[..., dict[str, Any]], model: 
     plain = {key: _held(key, tensor) for key, tensor in converted.items() if key not in weights}
     # Some conversions take what they use out of the state, and others leave it as it is.
     is_consumed = converted is not state and len(state) < len(contents.names())
-    return Contents(weights, plain, list(state) if is_consumed else [])
+    kept = {id(tensor) for tensor in converted.values()}
+    unused = [name for name, tensor in state.items() if is_consumed and id(tensor) not in kept]
+    return Contents(weights, plain, unused)
 
 
 def _weight(key: str, tensor: _Rows, stored: Sequence[Weight], starts: Sequence[int]) -> Weight:
