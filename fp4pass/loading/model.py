@@ -67,6 +67,8 @@ def load(
     overrides = {k: v for k, v in keywords.items() if architecture.takes(config, k)}
     options = rehearsal.parse_options({k: v for k, v in keywords.items() if k not in overrides})
     skeleton = Skeleton(wanted.config or config, declaration, replace(wanted, overrides=overrides))
+    if type(skeleton.config) is not type(config):  # an auto class passes the text config alone
+        skeleton.config.dtype = config.dtype or skeleton.config.dtype
     dtype = rehearsal.dtype(dtype, skeleton.config, arch_of(where.main()))
     with folder.tensors() as tensors:
         found = inventory.take(skeleton, tensors)

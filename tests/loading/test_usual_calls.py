@@ -205,6 +205,19 @@ def test_a_model_without_its_tower_refuses_an_image(tmp_path):
     )
 
 
+@pytest.mark.usefixtures("registered")
+def test_a_text_model_has_the_dtype_of_the_whole_checkpoint(tmp_path):
+    write_vision_model(tmp_path)
+    edit_config(tmp_path, lambda config: config.update(dtype="float16"))
+    edit_config(tmp_path, lambda config: config["text_config"].update(dtype="float32"))
+    assert (
+        AutoModelForCausalLM.from_pretrained(tmp_path).dtype
+        == load(tmp_path).dtype
+        == torch.float16
+    )
+    assert AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16").dtype == torch.bfloat16
+
+
 def test_the_hubs_arguments(tmp_path, monkeypatch):
     asked = []
 
