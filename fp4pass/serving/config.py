@@ -13,6 +13,7 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from fp4pass.kernels.errors import Error
@@ -37,7 +38,7 @@ class Fp4passConfig(QuantizationConfig):
         self._config: dict[str, Any] = {"quantization_config": settings}
         self._modelopt_file: dict[str, Any] = {}
         self._is_head_tied = False
-        self._mappers: list[Any] = []
+        self._mappers: list[WeightsMapper] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """vLLM pickles this for its workers, and each makes these two for itself."""
@@ -77,8 +78,15 @@ class Fp4passConfig(QuantizationConfig):
         if is_awq or self.declaration.normalise is not dict:
             raise Error("in vLLM, fp4pass reads no NVFP4_AWQ, W4A8_NVFP4_FP8 or expert_dtype fp4")
 
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         self._mappers.append(hf_to_vllm_mapper)
+
+    def get_checkpoint_weight_mapper(self) -> WeightsMapper:
+        """Accept transformers' names for scales. Of those, vLLM's models expect only a block's."""
+        renamed = {".activation_scale": ".input_scale"}
+        if self._config["quantization_config"].get("weight_block_size") != [128, 128]:
+            renamed[".weight_scale_inv"] = ".weight_scale"
+        return WeightsMapper(orig_to_new_suffix=renamed)
 
     @functools.cached_property
     def declaration(self) -> Declaration:

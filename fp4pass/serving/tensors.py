@@ -77,7 +77,7 @@ class Storage:
         codes, scale, factor, of_input = "weight", "weight_scale", "weight_scale_2", "input_scale"
         if self.method == "compressed-tensors" and format.bits == 4:
             codes, factor, of_input = "weight_packed", "weight_global_scale", "input_global_scale"
-        elif self.method in ("fp8", "mxfp8") and format.block_k:
+        elif self.method == "fp8" and format.name == "fp8_block":
             scale = "weight_scale_inv"
         spans: dict[str, Span] = {
             "fp8_tensor": "tensor",

@@ -100,7 +100,8 @@ def test_the_checkpoints_input_scales_reach_the_op(pair, tmp_path, name):
         ("modelopt_fp8_block", "qwen3", BLOCKS, TENSOR_PARALLEL),
         ("fine_ue8m0", "mixtral", BLOCKS, TENSOR_PARALLEL),
         ("fine_block", "mixtral", {"head_dim": 128}, EXPERT_PARALLEL),  # with partial blocks
-        ("modelopt_fp8", "mixtral", {}, TENSOR_PARALLEL),
+        ("fine_static", "mixtral", {}, TENSOR_PARALLEL),
+        ("modelopt_nvfp4", "nemotron_h", {}, TENSOR_PARALLEL),  # whose experts have no gate
         # Its experts are three scale blocks wide, so one rank pads.
         ("stacked_mxfp4", "gpt_oss", {"num_key_value_heads": 2}, TENSOR_PARALLEL),
     ],

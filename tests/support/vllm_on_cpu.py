@@ -10,6 +10,7 @@ import gc
 import os
 import pickle
 import tempfile
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -90,6 +91,7 @@ def _import_vllm(attend):
         **OFFLINE,
     )
     from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.layers.fused_moe.router import fused_topk_router
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
     from vllm.model_executor.models import registry
@@ -98,6 +100,8 @@ def _import_vllm(attend):
     Attention.forward = attend
     qwen_gdn_linear_attn.QwenGatedDeltaNetAttention.forward = gated_delta_net
     fused_topk_router.vllm_topk_softmax = top_k
+    # vLLM's own CPU kernels take neither experts without a gate nor an FP8 KV cache.
+    config.current_platform = mock.Mock(wraps=config.current_platform, is_xpu=lambda: True)
     CPUAttentionBackend.supports_kv_cache_dtype = lambda dtype: True
     registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM for each model
     gc.freeze()  # vLLM collects twice for each model
