@@ -121,6 +121,24 @@ def test_a_rank_holds_its_part_and_scales_that_agree_stay_one(pair, tmp_path):
             assert layers["model.layers.0.mlp.experts.routed_experts"]["up_proj.weight"] == shape
 
 
+def _input_scales(_, folder):
+    with vllm_on_cpu.loaded(folder) as model:
+        layer = model.model.layers[0]
+        experts = layer.block_sparse_moe.experts.routed_experts.packed
+        holders = layer.self_attn.qkv_proj.packed, experts.gate_proj, experts.up_proj
+        return [(holder.input_scale / checkpoints.INPUT_SCALE).tolist() for holder in holders]
+
+
+def test_merged_parts_share_the_largest_input_scale_and_experts_keep_theirs(pair, tmp_path):
+    def scale(tensors):
+        tensors["model.layers.0.self_attn.k_proj.input_scale"] *= 2
+        tensors["model.layers.0.block_sparse_moe.experts.1.w3.input_scale"] *= 4
+
+    checkpoints.write(tmp_path, family="mixtral")
+    edit_tensors(tmp_path, scale)
+    assert pair.run(_input_scales, tmp_path)[0] == [2, [1, 1, 1, 1], [1, 4, 1, 1]]
+
+
 def _planned_for(_, folder, arch):
     vllm_on_cpu.start()
     from vllm.config import get_current_vllm_config
