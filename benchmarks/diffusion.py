@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 import fp4pass
 from benchmarks import models
+from fp4pass.loading import planning
 from fp4pass.preferences import Preferences
 from fp4pass.state import QuantLayer
 
@@ -107,10 +108,9 @@ def measure(args: argparse.Namespace, case: str) -> models.Figures:
     if not error < MAX_ERROR:
         raise SystemExit(f"{case}: the output is wrong, with an error of {error:.3f}")
     models.median(UNTIMED, lambda: milliseconds(step))
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return {
         "ms a step": models.median(TIMED, lambda: milliseconds(step)),
-        "MiB of weights": weights / 2**20,
+        "MiB of weights": planning.weight_bytes(model) / 2**20,
         "error": error,
     }
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fp4pass.lowering.targets import product_key
+
 USABLE = 0.9  # of a card's memory; the rest is for CUDA itself and for activations
 
 
@@ -52,7 +54,7 @@ _CARDS = {
 
 def named(text: str) -> Card | None:
     """None for an architecture such as "sm90", and for a card that is not in the table."""
-    key = re.sub(r"nvidia|geforce|[\s_-]", "", text.lower())
+    key = product_key(text)
     for names, (gib, gigabytes) in _CARDS.items():
         if re.fullmatch(names, key):
             return Card(gib << 30, gigabytes * 1e9)

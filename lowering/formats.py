@@ -49,6 +49,11 @@ def check_width(format: Format, k: int) -> None:
         raise Error(f"K={k} is not a multiple of {format.name}'s scale block of {format.block_k}")
 
 
+def are_powers_of_two(scale: Tensor) -> bool:
+    """Whether no float32 mantissa has a bit set. Scales without values pass."""
+    return scale.is_meta or not (scale.float().view(torch.int32) & 0x7FFFFF).any()
+
+
 class QuantWeight:
     """A quantized weight of N outputs by K inputs, or a stack of E of them for experts.
 
@@ -123,7 +128,7 @@ class QuantWeight:
         if self.format == "nvfp4" and self.scale.view(torch.uint8).max() > 0x80:
             raise Error("scale holds negative values, but NVFP4's block scales are unsigned")
         declares_powers = self.format == "fp8_block" and self.input_scheme == "fp8_group_ue8m0"
-        if declares_powers and (self.scale.view(torch.int32) & 0x7FFFFF).any():
+        if declares_powers and not are_powers_of_two(self.scale):
             raise Error("the scales are declared to be powers of two (ue8m0), but are not")
 
     def _checked_scheme(self, scheme: str | None) -> str:

@@ -60,10 +60,15 @@ _PRODUCTS = {
 }
 
 
+def product_key(text: str) -> str:
+    """A name such as "NVIDIA GeForce RTX 4090" as the tables have it: "rtx4090"."""
+    return re.sub(r"nvidia|geforce|[\s_-]", "", text.lower())
+
+
 @functools.cache
 def arch_named(text: str) -> Arch:
     """Parse "sm90", "SM_90a", "9.0", a product such as "RTX 4090", or "cpu"."""
-    key = re.sub(r"nvidia|geforce|[\s_-]", "", text.lower())
+    key = product_key(text)
     for name, products in _PRODUCTS.items():
         if re.fullmatch(products.replace(" ", "|"), key):
             return ARCHS[name]

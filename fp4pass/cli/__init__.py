@@ -32,7 +32,6 @@ def main() -> None:
     except (Error, OSError, torch.OutOfMemoryError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         if isinstance(error, OSError):
-            sys.stdout = (
-                sys.stderr
-            )  # or the interpreter would try to write the rest, and fail again
+            # Or the interpreter would try to write the rest, and fail again.
+            sys.stdout = sys.stderr
         sys.exit(1)

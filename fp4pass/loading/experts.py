@@ -104,13 +104,22 @@ def pack(
     module: nn.Module, projections: Mapping[str, Projection], kind: type[QuantExperts]
 ) -> QuantExperts:
     """The replacement for `module`, which is left as it is."""
-    gate, up, down = projections.get("gate"), projections["up"], projections["down"]
     own = OwnActivation(module)
+    known = _identify(own, "gate" in projections, projections["down"].weight.shape[-1])
+    return block_of(projections, known or own, kind)
+
+
+def block_of(
+    projections: Mapping[str, Projection],
+    activation: str | nn.Module,
+    kind: type[QuantExperts] = QuantExperts,
+) -> QuantExperts:
+    gate, up, down = projections.get("gate"), projections["up"], projections["down"]
     return kind(
         gate.weight if gate else None,
         up.weight,
         down.weight,
-        _identify(own, gate is not None, down.weight.shape[-1]) or own,
+        activation,
         gate_bias=gate.bias if gate else None,
         up_bias=up.bias,
         down_bias=down.bias,

@@ -3,13 +3,12 @@
 A checkpoint is untrusted, so only safetensors and JSON of bounded size are read.
 """
 
-import contextlib
 import glob
 import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -87,9 +86,8 @@ class Folder:
         limit = _MAX_INDEX_BYTES if name in _INDEXES else _MAX_CONFIG_BYTES
         return read_json(self.path / name, limit) if self.has(name) else {}
 
-    @contextlib.contextmanager
-    def tensors(self) -> Iterator[dict[str, Stored]]:
-        """Every tensor by name, readable until the block ends."""
+    def tensors(self) -> dict[str, Stored]:
+        """Every tensor's header, by name."""
         whole = _DIFFUSERS_WEIGHTS if self.is_diffusers() else _WEIGHTS
         listing = f"{whole}.index.json"
         index = {} if self.has(whole) else self._index(listing)
@@ -112,7 +110,7 @@ class Folder:
         for name, shard in index.items():
             if name not in tensors:
                 raise Error(f"{listing} puts {name!r} in {shard}, which does not hold it")
-        yield tensors
+        return tensors
 
     def _index(self, listing: str) -> dict[str, str]:
         if not self.has(listing):

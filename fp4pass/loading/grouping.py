@@ -6,7 +6,7 @@ parameter's are named after it: `experts.down_proj` and `experts.down_proj_scale
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 
@@ -35,6 +35,12 @@ def weights(tensors: Mapping[str, Stored]) -> dict[str, Leaves]:
             path, _, leaf = name.rpartition(".")
             modules[path][leaf] = tensor
     return found | dict(_of_modules(modules))
+
+
+def is_stray_input_scale(name: str, tensors: Container[str]) -> bool:
+    """Whether a tensor outside any quantized weight is an input scale beside a 16-bit one."""
+    path, _, leaf = name.rpartition(".")
+    return leaf in layouts.INPUT_SCALES and f"{path}.weight" in tensors
 
 
 def _of_parameters(tensors: Mapping[str, Stored]) -> Iterator[tuple[str, Leaves]]:

@@ -162,18 +162,13 @@ def _place(skeleton: Skeleton, inventory: Inventory, tensors: Mapping[str, Store
             inventory.plain[name] = tensor
             inventory.targets[name] = targets
             inventory.rearranged.update(key.rpartition(".")[0] for key in targets if converted)
-        elif not _NOT_NEEDED.search(name) and not _is_stray_input_scale(name, tensors):
+        elif not _NOT_NEEDED.search(name) and not grouping.is_stray_input_scale(name, tensors):
             placeless.append(name)
     inventory.unused = [name for name in placeless if _is_left_out(skeleton, name)]
     if extra := set(placeless) - set(inventory.unused):
         raise Error(f"{skeleton.model_class.__name__} has no place for {listing(extra)}")
     filled = {target for targets in inventory.targets.values() for target in targets}
     _check_filled(skeleton, skeleton.state.keys() - filled, filled, inventory.formats)
-
-
-def _is_stray_input_scale(name: str, tensors: Collection[str]) -> bool:
-    path, _, leaf = name.rpartition(".")
-    return leaf in layouts.INPUT_SCALES and f"{path}.weight" in tensors
 
 
 def _check_plain(tensor: Stored, target: torch.Tensor, converted: bool) -> None:

@@ -185,23 +185,16 @@ class Layer:
                     projections[half] = rows.moved(rows.select(both, taken[0]), device)
             else:
                 projections[role] = source.read(slot, self.declared[role], device)
-        return self._with_one_input_scheme(projections)
+        declared = {scheme.input_scheme for scheme in self.declared.values() if scheme}
+        if declared == {"fp8_group_ue8m0"} and layouts.share_fp8_group(projections.values()):
+            log.warning("fp4pass: the scales of %s are not the declared powers of two", self.name)
+        return projections
 
     def _placeholder(self, role: str, slot: Slot) -> Projection:
         if (scheme := self.declared[role]) is None:
             raise UnpackableError(f"its {role} projections are not quantized")
         with naming(self.name):
             return layouts.placeholder(scheme, slot.shape, slot.has_bias)
-
-    def _with_one_input_scheme(self, projections: dict[str, Projection]) -> dict[str, Projection]:
-        """Where some scales are not the declared powers of two, the input's will not be either."""
-        weights = [projection.weight for projection in projections.values()]
-        declared = {scheme.input_scheme for scheme in self.declared.values() if scheme}
-        if declared == {"fp8_group_ue8m0"} and any(w.input_scheme == "fp8_group" for w in weights):
-            log.warning("fp4pass: the scales of %s are not the declared powers of two", self.name)
-            for weight in weights:
-                weight.input_scheme = "fp8_group"
-        return projections
 
     def _calibrated(
         self, projections: dict[str, Projection], preferences: Preferences

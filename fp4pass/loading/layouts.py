@@ -1,7 +1,7 @@
 """One projection's tensors, under any producer's names, as a `QuantWeight`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -12,7 +12,7 @@ from fp4pass.kernels.errors import Error
 from fp4pass.kernels.operands import Format
 from fp4pass.loading.schemes import Scheme
 from fp4pass.loading.stored import Stored
-from fp4pass.lowering.formats import FORMATS, QuantWeight, check_width
+from fp4pass.lowering.formats import FORMATS, QuantWeight, are_powers_of_two, check_width
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ def decode(
                 f"the config declares static {input_scheme} activations, "
                 "but input_scale or input_global_scale is missing"
             )
-    if input_scheme == "fp8_group_ue8m0" and not _are_powers_of_two(scale):
+    if input_scheme == "fp8_group_ue8m0" and not are_powers_of_two(scale):
         input_scheme = "fp8_group"  # or a kernel that takes only exponents might be chosen
     weight = QuantWeight(
         data, scale, format, parts.get("global_scale"), input_scale, input_scheme=input_scheme
@@ -163,6 +163,18 @@ def narrow(
     return narrowed
 
 
+def share_fp8_group(projections: Collection[Projection]) -> bool:
+    """Give all of a layer's projections `fp8_group` inputs if one has them, and say if so.
+
+    `decode` chooses that for scales that are not the declared powers of two, as only some may be.
+    """
+    if not any(projection.weight.input_scheme == "fp8_group" for projection in projections):
+        return False
+    for projection in projections:
+        projection.weight.input_scheme = "fp8_group"
+    return True
+
+
 def weight_only(projection: Projection) -> Projection:
     w = projection.weight
     return Projection(QuantWeight(w.data, w.scale, w.format, w.global_scale), projection.bias)
@@ -197,10 +209,6 @@ def _check_factor(name: str, tensor: Tensor) -> None:
         raise Error(f"{name} must be floating point, not {tensor.dtype}")
     if not tensor.is_meta and not tensor.float().isfinite().all():
         raise Error(f"{name} holds NaN or infinity")
-
-
-def _are_powers_of_two(scale: Tensor) -> bool:
-    return scale.is_meta or not (scale.float().view(torch.int32) & 0x7FFFFF).any()
 
 
 def _format(data: Tensor, scale: Tensor, shape: tuple[int, ...], declared: Scheme | None) -> str:

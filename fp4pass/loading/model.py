@@ -69,9 +69,8 @@ def load(
     skeleton = Skeleton(wanted.config or config, declaration, replace(wanted, overrides=overrides))
     if type(skeleton.config) is not type(config):  # an auto class passes the text config alone
         skeleton.config.dtype = config.dtype or skeleton.config.dtype
-    dtype = rehearsal.dtype(dtype, skeleton.config, arch_of(where.main()))
-    with folder.tensors() as tensors:
-        found = inventory.take(skeleton, tensors)
+    dtype = rehearsal.dtype(dtype, skeleton.config.dtype, arch_of(where.main()))
+    found = inventory.take(skeleton, folder.tensors())
     shard = rehearsal.shard(skeleton, found, 1 if mesh is None else mesh.size())
     shard = replace(shard, rank=0 if mesh is None else mesh.get_local_rank())
     packed = PackedConfig(found.formats, shard.shapes(skeleton.model))

@@ -120,14 +120,10 @@ def _config(cls: type, source: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     if Path(source).is_file():
         return None
     fields = json_file(source, files.CONFIG, whereabouts(kwargs))
-    is_known = fields.get("model_type") in transformers.CONFIG_MAPPING
+    if fields.get("model_type") in transformers.CONFIG_MAPPING or kwargs.get("trust_remote_code"):
+        return None
     kind = architecture.named_config(fields)
-    if (
-        is_known
-        or kind is None
-        or kwargs.get("trust_remote_code")
-        or not producers.settings(fields).values
-    ):
+    if kind is None or not producers.settings(fields).values:
         return None
     fields, unused = PreTrainedConfig.get_config_dict(source, **kwargs)
     fields.pop("auto_map", None)

@@ -39,10 +39,12 @@ def dtype_named(given: torch.dtype | str) -> torch.dtype:
     return _DTYPES[name]
 
 
-def dtype(given: torch.dtype | str | None, config: Any, arch: Arch) -> torch.dtype:
+def dtype(
+    given: torch.dtype | str | None, declared: torch.dtype | str | None, arch: Arch
+) -> torch.dtype:
     if given is not None and given != "auto":
         return dtype_named(given)
-    stored = _DTYPES.get(str(config.dtype).removeprefix("torch."), torch.bfloat16)
+    stored = _DTYPES.get(str(declared).removeprefix("torch."), torch.bfloat16)
     if arch == CPU:
         return stored
     return torch.bfloat16 if arch.has("bf16") and stored != torch.float16 else torch.float16

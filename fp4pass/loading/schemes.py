@@ -4,6 +4,7 @@ The tensors decide which layers are quantized. Only the config says how activati
 and it is all that a plan can go by when there are no weights.
 """
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -71,6 +72,13 @@ class Fields:
             raise Error(f"{where} must be an object, not {fields!r:.80}")
         self.values = {key.lower(): value for key, value in fields.items() if value is not None}
         self.where = where
+
+    @staticmethod
+    def parse(text: str | bytes, where: str) -> "Fields":
+        try:
+            return Fields(json.loads(text), where)
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{where} cannot be read as JSON: {error}") from None
 
     def get(self, key: str, default: T) -> T:
         value = self.values.get(key, default)

@@ -38,10 +38,9 @@ def ranks(
     folder = Folder(source)
     skeleton = Skeleton(*read_config(folder), Wanted())
     target = options.target(spreading.checked(None))
-    dtype = rehearsal.dtype(None, skeleton.config, target.arch)
+    dtype = rehearsal.dtype(None, skeleton.config.dtype, target.arch)
     if folder.has_weights():
-        with folder.tensors() as tensors:
-            found = inventory.take(skeleton, tensors)
+        found = inventory.take(skeleton, folder.tensors())
     else:
         found = inventory.expect(skeleton)
     if quantize is not None:

@@ -1,5 +1,6 @@
 """Whether a packed, weightless model would fit a card, and how fast its weights can be read."""
 
+import bisect
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,14 +42,12 @@ class Cache:
         """In the layers that never stop growing."""
         return sum(layer.per_token for layer in self.layers if layer.window is None)
 
+    def size(self, tokens: int) -> int:
+        return sum(layer.size(tokens) for layer in self.layers)
+
     def longest(self, room: int, limit: int) -> int:
         """The most tokens, up to `limit`, whose cache takes no more than `room` bytes."""
-        low, high = 0, limit
-        while low < high:
-            middle = (low + high + 1) // 2
-            fits = sum(layer.size(middle) for layer in self.layers) <= room
-            low, high = (middle, high) if fits else (low, middle - 1)
-        return low
+        return bisect.bisect_right(range(1, limit + 1), room, key=self.size)
 
 
 def cache_of(model: Any) -> Cache:

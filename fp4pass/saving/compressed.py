@@ -163,7 +163,7 @@ class Encoder:
         if original is None:
             raise Error(
                 f"cannot save {name}: the model's config describes no such layer. "
-                "It is inside an adapter, a wrapper such as torch.compile's, or a grouped layer"
+                "It is inside an adapter, or a wrapper such as torch.compile's"
             )
         if isinstance(layer, QuantExperts):
             fits = _is_experts(original)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import layouts
+from fp4pass.loading import experts, layouts
 from fp4pass.loading.layouts import Projection
 from fp4pass.loading.sources import naming
 from fp4pass.modules import QuantExperts
@@ -136,19 +136,11 @@ class Fp4passExpertsMethod(FusedMoEMethodBase):
             for role, half in zip(self.roles, halves, strict=True):
                 tensors[role][leaf.name] = half.contiguous()
         projections = {role: self.storage.decode(own) for role, own in tensors.items()}
-        weights = [projection.weight for projection in projections.values()]
-        if any(weight.input_scheme == "fp8_group" for weight in weights):
-            for weight in weights:  # others' scales may be the powers of two that were declared
-                weight.input_scheme = "fp8_group"
+        layouts.share_fp8_group(projections.values())
         return self._block(projections)
 
     def _block(self, projections: Mapping[str, Projection]) -> QuantExperts:
-        gate, up, down = projections.get("gate"), projections["up"], projections["down"]
-        biases = {f"{role}_bias": projection.bias for role, projection in projections.items()}
-        activation = _ACTIVATIONS[self.moe.activation.value]
-        return QuantExperts(
-            gate.weight if gate else None, up.weight, down.weight, activation, **biases
-        )
+        return experts.block_of(projections, _ACTIVATIONS[self.moe.activation.value])
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any

@@ -23,7 +23,7 @@ from fp4pass.loading import experts, files, inventory
 from fp4pass.loading.architecture import Wanted
 from fp4pass.loading.files import Folder
 from fp4pass.loading.skeleton import Skeleton, read_config
-from fp4pass.loading.stored import Stored
+from fp4pass.loading.stored import CPU, Stored
 from fp4pass.saving import folder as output
 from fp4pass.saving.compressed import Encoder
 from fp4pass.weights import quantization
@@ -37,7 +37,6 @@ _COMPANIONS = (
     *("additional_chat_templates/*.jinja", "LICEN[CS]E*", "NOTICE*"),
 )
 _OF_EXPERTS = re.compile(r"(.*?)(\.\d+\.\w+\.(weight|bias)|\.(gate_up|up|down)_proj(_bias)?)")
-_CPU = torch.device("cpu")
 
 
 def convert(
@@ -64,7 +63,8 @@ def convert(
     chosen = quantization.select(skeleton.model, names, Rounder(format, rounding).format, ignore)
     encoder = Encoder(skeleton.model)
 
-    with output.staged(destination) as staging, source.tensors() as tensors:
+    with output.staged(destination) as staging:
+        tensors = source.tensors()
         _copy_companions(source, staging)
         reader = _Reader(skeleton, tensors, progress)
         groups = quantization.joined_groups(reader.readable(chosen, names), names)
@@ -76,7 +76,7 @@ def convert(
                 packed = Rounder(format, rounding).pack({n: reader.layer(n) for n in group})
                 for name, layer in packed.items():
                     yield from encoder.encode(name, reader.path(name), layer, layer.state_dict())
-            yield from ((key, reader.read(key, _CPU)) for key in plain)
+            yield from ((key, reader.read(key, CPU)) for key in plain)
 
         output.write_shards(staging, encoded(), shard_size)
         config["quantization_config"] = encoder.config({k: len(t.shape) for k, t in plain.items()})
@@ -121,7 +121,7 @@ class _Reader:
         for key in sorted(found.targets, key=dot_natural_key):
             for name in {target.rpartition(".")[0] for target in found.targets[key]}:
                 self.keys[name].append(key)
-        self._device = torch.device("cuda") if torch.cuda.is_available() else _CPU
+        self._device = torch.device("cuda") if torch.cuda.is_available() else CPU
         self._done = 0
         self.total = sum(math.prod(t.shape) * t.dtype.itemsize for t in tensors.values())
 

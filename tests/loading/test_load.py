@@ -239,7 +239,7 @@ def test_the_generation_config_is_read(tmp_path):
 )
 def test_the_default_dtype_is_one_that_the_kernels_take(stored, arch, chosen):
     config = transformers.PreTrainedConfig(dtype=stored)
-    assert rehearsal.dtype(None, config, arch_named(arch)) == chosen
+    assert rehearsal.dtype(None, config.dtype, arch_named(arch)) == chosen
 
 
 @pytest.mark.quick

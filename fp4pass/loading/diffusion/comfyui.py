@@ -4,7 +4,6 @@ The marks are JSON: all together in the header, or each in a tensor beside the l
 files have a tensor named `scaled_fp8` instead, and other names for the scales.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -38,12 +37,14 @@ def read(
     """
     found = {name: tensor for name, tensor in tensors.items() if not name.endswith(_MARK)}
     marks = {
-        name.removesuffix(_MARK): _parse(tensor.read(CPU).view(torch.uint8).numpy().tobytes(), name)
+        name.removesuffix(_MARK): Fields.parse(
+            tensor.read(CPU).view(torch.uint8).numpy().tobytes(), name
+        )
         for name, tensor in tensors.items()
         if name.endswith(_MARK)
     }
     if _HEADER in header:
-        listed = _parse(header[_HEADER], _HEADER).children("layers")
+        listed = Fields.parse(header[_HEADER], _HEADER).children("layers")
         marks |= {name.removeprefix(prefix): mark for name, mark in listed.items()}
     schemes = {
         layer: _scheme(layer, mark, has_input_scale=f"{layer}.input_scale" in found)
@@ -58,13 +59,6 @@ def read(
         if found[name].dtype == torch.uint8:
             found[name] = found[name].viewed(found[name].shape, torch.float8_e4m3fn)
     return _from_scaled_fp8(found), schemes
-
-
-def _parse(text: str | bytes, where: str) -> Fields:
-    try:
-        return Fields(json.loads(text), where)
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{where} cannot be read as JSON: {error}") from None
 
 
 def _scheme(layer: str, mark: Fields, has_input_scale: bool) -> Scheme:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fp4pass.kernels.errors import Error
-from fp4pass.loading import grouping, layouts, sources
+from fp4pass.loading import grouping, sources
 from fp4pass.loading.diffusion import byte_orders
 from fp4pass.loading.grouping import Leaves
 from fp4pass.loading.schemes import Scheme, Tensors
@@ -73,6 +73,4 @@ def sort(
 
 
 def _is_left_from_calibration(name: str, tensors: Tensors) -> bool:
-    layer, _, leaf = name.rpartition(".")
-    is_input_scale = leaf in layouts.INPUT_SCALES and f"{layer}.weight" in tensors
-    return is_input_scale or name.endswith("_quantizer._amax")
+    return grouping.is_stray_input_scale(name, tensors) or name.endswith("_quantizer._amax")

@@ -3,7 +3,6 @@
 import inspect
 from collections import Counter
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -38,9 +37,8 @@ def load(
     settings = inspect.signature(kind.__init__).parameters
     config |= {key: rest.pop(key) for key in keywords if key in settings}
     options = rehearsal.parse_options(rest)
-    with folder.tensors() as tensors:
-        found = _contents(declaration.normalise(tensors), declaration, byte_order)
-    dtype = rehearsal.dtype(dtype, SimpleNamespace(dtype=_commonest_dtype(found)), arch_of(device))
+    found = _contents(declaration.normalise(folder.tensors()), declaration, byte_order)
+    dtype = rehearsal.dtype(dtype, _commonest_dtype(found), arch_of(device))
     model = _weightless(kind, config, dtype)
     filling.fill(model, found, device, dtype, options, computed={})
     model.register_to_config(_name_or_path=folder.source)

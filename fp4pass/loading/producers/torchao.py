@@ -1,7 +1,6 @@
 """torchao's tensor subclasses, flattened into safetensors. torchao itself is never imported."""
 
 import functools
-import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -146,10 +145,7 @@ def _settings(tensor: Stored, key: str) -> Fields:
     where = f"the safetensors metadata of {key}"
     if not isinstance(tensor, InFile) or key not in tensor.metadata:
         raise Error(f"{where} is missing, so the layout of {tensor.name} is unknown")
-    try:
-        return Fields(json.loads(tensor.metadata[key]), where).child("_data")
-    except (ValueError, RecursionError) as error:
-        raise Error(f"{where} cannot be read as JSON: {error}") from None
+    return Fields.parse(tensor.metadata[key], where).child("_data")
 
 
 def _in_rows(scale: Stored, data: Stored, settings: Fields) -> Stored:
