@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 
 import fp4pass
 from fp4pass import planner, report
-from fp4pass.loading import bypasses, layers
+from fp4pass.loading import bypasses, experts, layers
 from fp4pass.options import Options
 from tests.support.checkpoints import (
     IDS,
@@ -49,7 +49,7 @@ def write_every_matrix(folder, model):
 
 
 HEADS_AND_ROUTERS = {"lm_head", "router", "gate", "wg", "classifier"}
-# The other layers that some release of transformers needs dequantized.
+# The other layers that are dequantized.
 DEQUANTIZED = {
     "axk2": {"weights_proj"},
     "deepseek_v32": {"weights_proj"},
@@ -75,7 +75,10 @@ def test_each_family_with_every_matrix_quantized(tmp_path, family):
         for name, _ in report.dequantized(model)
         if layers.is_layer(model.get_submodule(name))
     }
-    assert leaves - HEADS_AND_ROUTERS <= DEQUANTIZED.get(family, set())
+    others = DEQUANTIZED.get(family, set())
+    if family == "longcat_flash" and any(map(experts.is_experts, original.modules())):
+        others = set()  # newer releases give its experts the usual interface
+    assert leaves - HEADS_AND_ROUTERS == others
     assert packed_layers(model)
 
 
