@@ -105,12 +105,20 @@ def _scale_elements(values: Tensor, format: Format, scale: Tensor) -> Tensor:
 
 def dequantize(weight: Projection) -> Tensor:
     """A dense projection's real weights, as float32 [N, K]."""
+    values, factors = factored(weight)
+    for factor in factors:
+        values.mul_(factor.reshape(-1, 1))
+    return values
+
+
+def factored(weight: Projection) -> tuple[Tensor, list[Tensor]]:
+    """Float32 [N, K] with the block scales applied, and the scales that hold for a whole row."""
     values = (decode_e2m1 if weight.format.bits == 4 else decode_e4m3)(weight.data)
     scale = (decode_e4m3 if weight.format == NVFP4 else decode_scale)(weight.untiled().scale)
-    values = _scale_elements(values, weight.format, scale)
-    if weight.global_scale is None:
-        return values
-    return values.mul_(weight.global_scale.reshape(-1, 1))
+    factors = [] if weight.global_scale is None else [weight.global_scale]
+    if weight.format.block_k is None:
+        return values, [scale, *factors]
+    return _scale_elements(values, weight.format, scale), factors
 
 
 def _blocks(values: Tensor, format: Format) -> Tensor:

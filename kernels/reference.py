@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4pass.kernels.codec import dequantize, round_input
+from fp4pass.kernels.codec import factored, round_input
 from fp4pass.kernels.operands import Experts, Projection
 
 OSS_ALPHA = 1.702
@@ -52,11 +52,22 @@ def product(x: Tensor, weight: Projection) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             return product(x, weight)
     x = x.contiguous()
-    parts = [
-        F.linear(x, dequantize(part), None if part.bias is None else part.bias.float())
-        for part in (row_chunks(weight, _CPU_CHUNK) if x.is_cpu else [weight])
-    ]
+    chunks = row_chunks(weight, _CPU_CHUNK) if x.is_cpu else [weight]
+    parts = [_product_of_chunk(x, chunk) for chunk in chunks]
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+
+
+def _product_of_chunk(x: Tensor, weight: Projection) -> Tensor:
+    """A row's scales multiply the finished sum, as in every kernel.
+
+    The pass may have folded a factor into them. An infinite one must give an infinity, as it did
+    in the source, and not the NaN of a sum of infinities.
+    """
+    values, factors = factored(weight)
+    out = F.linear(x, values)
+    for factor in factors:
+        out = out * factor
+    return out if weight.bias is None else out + weight.bias.float()
 
 
 def row_chunks(weight: Projection, size: int) -> Iterator[Projection]:

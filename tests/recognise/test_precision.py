@@ -57,6 +57,16 @@ def test_a_wide_epilogue_that_the_source_rounds_goes_into_the_op(tracer):
 
 
 @both_tracers
+@pytest.mark.parametrize("shape", [(), (64,)])
+@pytest.mark.parametrize(("tail", "value"), [(torch.div, 0.0), (torch.mul, -torch.inf)])
+def test_an_infinite_factor_after_the_matmul_gives_infinities(tail, value, shape, tracer):
+    model = linear_then(tail, torch.full(shape, value))
+    found, actual, expected = both_ways(model, torch.randn(2, 64), tracer=tracer)
+    assert found.ops.count("lowered_linear") == 1
+    assert expected.isinf().all() and torch.equal(actual, expected)
+
+
+@both_tracers
 def test_float64_factors_are_multiplied_in_float64(tracer):
     large, small = torch.tensor([1e60, 1e-60], dtype=torch.float64).unbind()
     model = Module(
