@@ -307,6 +307,11 @@ def symbols_of_ratio(a: Any, b: Any) -> set[Any]:
     return set(ratio.cancel().free_symbols) if ratio.free_symbols else set()
 
 
+def with_symbols_at(size: Any, number: int) -> int:
+    """The value of a dynamic size if each of its symbols is `number`."""
+    return int(size.node.expr.subs(dict.fromkeys(symbols(size), number)))
+
+
 def can_guard(size: Any) -> bool:
     """Whether `int(size)` makes Dynamo guard the one symbol that a dynamic size depends on."""
     compiling = TracingContext.try_get() is not None and not size.node.shape_env.frozen
@@ -316,6 +321,12 @@ def can_guard(size: Any) -> bool:
 def marked_dynamic(tensor: Any) -> set[int]:
     """The axes given to `mark_dynamic`. A guard that fixes one is an error."""
     return set(getattr(tensor, "_dynamo_dynamic_indices", ()))
+
+
+def marked_with_range(tensor: Any) -> set[int]:
+    """Those of them that were given a `min` or a `max`. Any guard on one is an error."""
+    ranges = getattr(tensor, "_dynamo_dynamic_range", ())
+    return {each.dim for each in ranges if (each.min, each.max) != (None, None)}
 
 
 def is_plain(traced: Any) -> bool:

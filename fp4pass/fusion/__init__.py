@@ -54,8 +54,9 @@ def fuse(
         if not any(name in fusions for name in names):
             continue
         flow = flow or Flow(module, inputs)
-        linears = [x for x in layers if x.problem.op == "linear" and x.node in flow.order]
-        found = list(match(Context(module.graph, flow, linears, fusions, target, allowed_backends)))
+        left = [layer for layer in layers if layer.node in flow.order]
+        context = Context(module.graph, flow, left, fusions, target, allowed_backends, inputs)
+        found = list(match(context))
         refusals += [refusal for refusal in found if isinstance(refusal, Refusal)]
         if matches := [each for each in found if isinstance(each, Match)]:
             apply(module.graph, flow, [rewrite for each in matches for rewrite in each.rewrites])

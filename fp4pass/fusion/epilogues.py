@@ -6,7 +6,15 @@ from torch.fx import Node
 
 from fp4pass import torch_private
 from fp4pass.graph.build import is_row_major
-from fp4pass.graph.nodes import argument, arguments, dtype_of, is_metadata_check, op_name, value
+from fp4pass.graph.nodes import (
+    argument,
+    arguments,
+    dtype_of,
+    has_shape,
+    is_metadata_check,
+    op_name,
+    value,
+)
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
@@ -47,10 +55,9 @@ def addend_of(node: Node) -> Paired | None:
     found = _paired(node, "add")
     if found is None:
         return None
-    shape, other = value(node).shape, value(found.other)
-    is_static = torch_private.is_plain(other) and not torch_private.symbols(other)
-    fits = is_static and other.shape in (shape, shape[-1:])
-    return found if fits and other.dtype == dtype_of(node) else None
+    shape = value(node).shape
+    fits = has_shape(found.other, shape) or has_shape(found.other, shape[-1:])
+    return found if fits and dtype_of(found.other) == dtype_of(node) else None
 
 
 def squared(node: Node) -> Node | None:

@@ -1,5 +1,6 @@
 """What a fusion's matcher is given, and what it gives back."""
 
+import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,12 +12,14 @@ from torch.fx import Node
 from fp4pass import torch_private
 from fp4pass.graph import nodes
 from fp4pass.graph.flow import Flow
+from fp4pass.graph.inputs import Inputs
 from fp4pass.graph.rewrite import Rewrite
 from fp4pass.lowering.choice import Choice
 from fp4pass.lowering.problem import Evidence, Problem, Refusal
 from fp4pass.lowering.targets import Target
 from fp4pass.report import Fusion
 
+MOST_TOKENS = 64  # beyond them a layer is bound by its arithmetic, and Inductor's fusions will do
 GRADIENTS: Refusal = "gradients are enabled; use torch.no_grad()"
 DYNAMIC_TOKENS: Refusal = "the number of tokens is dynamic"
 BATCH_INVARIANT: Refusal = "batch_invariant needs the same kernel at every number of tokens"
@@ -54,10 +57,26 @@ class Lowered(NamedTuple):
 class Context:
     graph: fx.Graph
     flow: Flow
-    linears: Sequence[Lowered]  # that no earlier matcher has replaced
+    layers: Sequence[Lowered]  # that no earlier matcher has replaced
     fusions: Collection[str]  # that are switched on
     target: Callable[[torch.device], Target]
     allowed_backends: Sequence[str] | None  # for an op that is no layer's own
+    inputs: Inputs
+
+    @property
+    def linears(self) -> list[Lowered]:
+        return [layer for layer in self.layers if layer.problem.op == "linear"]
+
+    def token_range(self, x: Node, most: int) -> range | None:
+        """The counts of rows that [..., K] can have, unless one may be above `most`.
+
+        Under `torch.compile`, a dynamic count that is small now gets a guard.
+        """
+        count = math.prod(nodes.value(x).shape[:-1])
+        if not torch_private.symbols(count):
+            count = torch_private.hint(count)
+            return range(count, count + 1) if 1 <= count <= most else None
+        return range(1, most + 1) if self.inputs.at_most(count, most) else None
 
 
 class Match(NamedTuple):

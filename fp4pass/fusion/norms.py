@@ -18,6 +18,7 @@ from fp4pass.graph.nodes import (
     arguments,
     axes,
     dtype_of,
+    has_shape,
     is_cast,
     is_tensor,
     op_name,
@@ -35,6 +36,8 @@ class RmsNorm(NamedTuple):
 
 
 def read(result: Node) -> RmsNorm | None:
+    if torch_private.symbols(value(result).shape[-1:]):
+        return None
     reader = _Reader(result)
     for x, eps, scale in reader.factors(result):
         for weight, offset in reader.scales(scale):
@@ -102,10 +105,7 @@ class _Reader:
     def _stored(self, node: Any, shape: torch.Size | None = None) -> Node | None:
         """The tensor before any widening, if the kernel can read it. By default shaped like x."""
         found = self._uncast(node, self.traced.dtype)
-        traced = value(found)
-        if not torch_private.is_plain(traced) or torch_private.symbols(traced):
-            return None
-        fits = (traced.shape, traced.dtype) == (shape or self.traced.shape, self.traced.dtype)
+        fits = has_shape(found, shape or self.traced.shape) and dtype_of(found) == self.traced.dtype
         return found if fits else None
 
 

@@ -5,7 +5,7 @@ Values are needed for a look-up table in a buffer, and for a weight that has yet
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fp4pass import torch_private
 from fp4pass.graph.build import Builder
@@ -45,6 +46,10 @@ class Inputs:
         """The symbols that `guard(sizes)` would fix. An exported program has no such guards."""
         return set()
 
+    def at_most(self, size: Any, most: int) -> bool:
+        """Whether a size, which may be dynamic, is never above `most`. It may add a guard."""
+        return statically_known_true(size <= most)
+
 
 def guard(sizes: Iterable[Any]) -> None:
     """Have Dynamo compile again if any of these sizes changes."""
@@ -61,12 +66,26 @@ class CallInputs(Inputs):
         self._positions = {node: position for position, node in enumerate(placeholders)}
         self.tables: dict[int, Tensor] = {}  # by argument
         self.original: fx.Graph | None = None  # for calls with other tables
-        self._marked = {
+        self._marked = self._symbols_of(torch_private.marked_dynamic)
+        self._ranged = self._symbols_of(torch_private.marked_with_range)
+
+    def _symbols_of(self, axes: Callable[[Any], set[int]]) -> set[Any]:
+        return {
             symbol
             for node, tensor in self.values.items()
-            for axis in torch_private.marked_dynamic(tensor)
+            for axis in axes(tensor)
             for symbol in torch_private.symbols(value(node).shape[axis])
         }
+
+    def at_most(self, size: Any, most: int) -> bool:
+        if super().at_most(size, most):
+            return True
+        if not 0 <= torch_private.hint(size) <= most or not torch_private.can_guard(size):
+            return False
+        # A marked size must keep the range that it was given, and in any case a second value.
+        roomy = torch_private.with_symbols_at(size, 3) <= most
+        kept = self._ranged if roomy else self._marked
+        return not torch_private.symbols(size) & kept and bool(size <= most)
 
     def guardable(self, sizes: Iterable[Any]) -> set[Any]:
         dynamic = [size for size in sizes if torch_private.symbols(size)]

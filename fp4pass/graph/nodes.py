@@ -4,12 +4,13 @@ Matchers read a call through `argument`, `arguments` and `axes`, and never throu
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fp4pass import torch_private
 from fp4pass.graph import signatures
@@ -114,6 +115,14 @@ def shape_of(node: Any) -> tuple[int, ...]:
 
 def numel(node: Node) -> int:
     return math.prod(shape_of(node))
+
+
+def has_shape(node: Any, shape: Sequence[Any]) -> bool:
+    """Whether a node is a plain tensor of this shape, for all values of the dynamic sizes."""
+    traced = value(node)
+    if not torch_private.is_plain(traced) or traced.dim() != len(shape):
+        return False
+    return all(statically_known_true(a == b) for a, b in zip(traced.shape, shape, strict=True))
 
 
 def is_float(node: Any) -> bool:
