@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4pass.kernels.operands import MXFP4, MXFP8, NVFP4, Format, Projection
+from fp4pass.kernels.operands import MXFP4, MXFP8, NVFP4, PLAIN, Format, Projection
 
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
@@ -113,6 +113,8 @@ def dequantize(weight: Projection) -> Tensor:
 
 def factored(weight: Projection) -> tuple[Tensor, list[Tensor]]:
     """Float32 [N, K] with the block scales applied, and the scales that hold for a whole row."""
+    if weight.format == PLAIN:
+        return weight.data.to(torch.float32, copy=True), []
     values = (decode_e2m1 if weight.format.bits == 4 else decode_e4m3)(weight.data)
     scale = (decode_e4m3 if weight.format == NVFP4 else decode_scale)(weight.untiled().scale)
     factors = [] if weight.global_scale is None else [weight.global_scale]

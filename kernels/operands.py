@@ -22,14 +22,15 @@ class Format:
     """How a weight is stored: its elements, and the blocks of them that share a scale."""
 
     name: str
-    element: Literal["e2m1", "e4m3"]  # E2M1 is two to a byte, the even index in the low nibble
+    # E2M1 is two to a byte, the even index in the low nibble.
+    element: Literal["e2m1", "e4m3", "16bit"]
     scale_dtype: torch.dtype  # uint8 holds E8M0: byte b means 2^(b - 127)
     block_n: int | None  # rows that share a scale; None for all of them
     block_k: int | None  # columns that share a scale; None for all of them
 
     @property
     def bits(self) -> int:
-        return _ELEMENTS[self.element][0]
+        return 16 if self.element == "16bit" else _ELEMENTS[self.element][0]
 
     @property
     def data_dtype(self) -> torch.dtype:
@@ -37,7 +38,8 @@ class Format:
 
     @property
     def per_byte(self) -> int:
-        return 8 // self.bits
+        """The elements in one item of the data."""
+        return max(1, 8 // self.bits)
 
     @property
     def is_mx(self) -> bool:
@@ -55,6 +57,8 @@ MXFP8 = Format("mxfp8", "e4m3", torch.uint8, 1, 32)
 FP8_TENSOR = Format("fp8_tensor", "e4m3", torch.float32, None, None)
 FP8_CHANNEL = Format("fp8_channel", "e4m3", torch.float32, 1, None)
 FP8_BLOCK = Format("fp8_block", "e4m3", torch.float32, 128, 128)
+# The weight of an ordinary linear, in the activations' type. Only the fused kernels take it.
+PLAIN = Format("16bit", "16bit", torch.float32, None, None)
 
 
 class Packing(NamedTuple):
@@ -75,6 +79,10 @@ class Projection(NamedTuple):
     input_scale: Tensor | None = None  # float32 [(E,)], for schemes with a static input scale
     bias: Tensor | None = None  # [(E,) N]
     packing: Packing | None = None  # if `data` and `scale` are in a backend's own layout instead
+
+    @staticmethod
+    def plain(weight: Tensor, bias: Tensor | None = None) -> "Projection":
+        return Projection(PLAIN, weight, weight[:0, 0], bias=bias)
 
     @property
     def n(self) -> int:
@@ -154,6 +162,8 @@ class Fused(NamedTuple):
     norm: Norm | None = None
     activation: str = ""
     residual: Tensor | None = None  # [M, N], of the activations' type
+    keeps_input: bool = False  # the norm's result comes before the outputs
+    wide: bool = False  # the outputs are float32
 
     @property
     def widths(self) -> list[int]:

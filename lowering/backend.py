@@ -17,8 +17,8 @@ class Kernel:
 
     offers: Callable[[Any, Target], list[Offer] | Refusal]  # given the op's problem
     run: Callable[..., Any]  # takes the arguments of the op's definition, and then the architecture
-    # For a weight-only linear: (weight, dtype, tokens, arch) to a launch for later calls.
-    bind: Callable[..., BoundLinear] | None = None
+    # For a weight-only linear: (weight, dtype, tokens, arch) to a launch for later calls, if any.
+    bind: Callable[..., BoundLinear | None] | None = None
 
 
 @dataclass(frozen=True)

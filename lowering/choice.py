@@ -50,6 +50,11 @@ class _Candidate(NamedTuple):
     offer: Offer
     fast_from: float  # tokens, given the layout that the weights are in
 
+    @property
+    def is_native(self) -> bool:
+        """Whether it multiplies on FP8 or FP4 tensor cores."""
+        return self.offer.scheme != "16bit" and not self.offer.emulated
+
 
 @functools.cache
 def choose(
@@ -132,7 +137,7 @@ def _invariant(offers: list[Offer], problem: Problem) -> list[Offer]:
     None may take a scale from the whole batch.
     """
     return [
-        dataclasses.replace(offer, max_tokens=None)
+        dataclasses.replace(offer, max_tokens=None, outpaced_from=None)
         for offer in offers
         if offer.invariant_batch and not problem.scales_by_batch(offer.scheme)
     ]
@@ -164,11 +169,14 @@ def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) ->
     """The best candidate for each range of token counts.
 
     With `strict_order`, the user's order of backends holds even where a later one would be faster.
-    In either case a kernel made for few tokens gives way above its range, if there is another.
+    In either case a kernel made for few tokens gives way above its range, if there is another, and
+    a weight-only one that says so gives way to FP8 or FP4 tensor cores.
     """
 
     def best(tokens: int) -> _Candidate:
         roomy = [c for c in candidates if tokens <= (c.offer.max_tokens or math.inf)] or candidates
+        if any(c.is_native and c.fast_from <= tokens for c in roomy):
+            roomy = [c for c in roomy if tokens < (c.offer.outpaced_from or math.inf)]
         if strict_order:
             roomy = [c for c in roomy if c.backend == roomy[0].backend]
         # Of those that tie, the first.
@@ -176,6 +184,7 @@ def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) ->
 
     edges = {1, *(int(c.fast_from) for c in candidates if c.fast_from != math.inf)}
     edges |= {c.offer.max_tokens + 1 for c in candidates if c.offer.max_tokens is not None}
+    edges |= {c.offer.outpaced_from for c in candidates if c.offer.outpaced_from is not None}
     steps: list[Step] = []
     for tokens in sorted(edges):
         name, offer, _ = best(tokens)

@@ -114,6 +114,7 @@ class Offer:
     evidence: Evidence
     min_tokens: int = 1  # the range in which it is the fast way
     max_tokens: int | None = None
+    outpaced_from: int | None = None  # the tokens from which FP8 or FP4 tensor cores beat it
     emulated: bool = False  # it rounds the activations, but gains no speed from that
     layout: str | None = None  # the layout that it needs; None if it reads the shared ones
     converts_from: int | None = None  # the tokens from which it wins even converting on each call

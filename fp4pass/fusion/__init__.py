@@ -1,6 +1,7 @@
 """Fusion: fewer launches in a decode step, once each linear has its kernel.
 
     matching       what a matcher is given, and what it gives back
+    linears        those that a fused kernel can take
     norms          the RMSNorm in front of a linear
     epilogues      the activation and the addition after it
     launches       linears, and those neighbours, as one op
@@ -29,7 +30,7 @@ from fp4pass.report import Fusion
 # Each matcher with its switches, in the order in which they run. One sees what the last one left.
 _MATCHERS: Sequence[tuple[Callable[[Context], Iterable[Match | Refusal]], Sequence[str]]] = (
     (quantization.match, ["quantization"]),
-    (launches.match, ["shared_input", "activation", "residual", "norm"]),
+    (launches.match, ["shared_input", "activation", "residual", "norm", "plain_linears"]),
     (attention.match, ["attention"]),
     (attention.match_kv_heads, ["kv_heads"]),
     (key_heads.match, ["kv_heads"]),

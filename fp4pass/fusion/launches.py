@@ -1,4 +1,4 @@
-"""Gathers lowered linears and their neighbours into `fp4pass::fused_linear` ops.
+"""Gathers linears and their neighbours into `fp4pass::fused_linear` ops.
 
 Each linear starts as a launch of its own, and each fusion grows the launches where that is safe.
 The graph is changed only at the end.
@@ -11,18 +11,17 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from fp4pass import torch_private
-from fp4pass.fusion import epilogues, matching, norms
-from fp4pass.fusion.matching import Context, Lowered, Match
+from fp4pass.fusion import epilogues, linears, matching, norms
+from fp4pass.fusion.linears import Linear
+from fp4pass.fusion.matching import Context, Match
 from fp4pass.graph import nodes
 from fp4pass.graph.build import Builder
 from fp4pass.graph.flow import Flow
 from fp4pass.graph.rewrite import Rewrite, keeps_order
-from fp4pass.kernels.launchers.stream import MOST_TOKENS, takes_norm
-from fp4pass.lowering import layouts
-from fp4pass.lowering.backends import BACKENDS
-from fp4pass.lowering.problem import Offer, Refusal
-from fp4pass.ops import fused_linear
+from fp4pass.kernels.launchers.stream import takes_norm
+from fp4pass.kernels.operands import PLAIN
+from fp4pass.lowering.problem import Refusal
+from fp4pass.ops import extended_linear, fused_linear
 
 _MOST_LINEARS = 8  # in one launch, whose arguments must fit 4 KiB
 # Besides casts and reshapes, what recognition puts between a stored tensor and a linear.
@@ -32,38 +31,45 @@ _MOVABLE |= {"slice", "expand", "full", "mul", "div", "reciprocal"}
 
 @dataclass(frozen=True)
 class Launch:
-    linears: tuple[Lowered, ...]
+    linears: tuple[Linear, ...]
     results: tuple[Node, ...]  # the nodes that its outputs replace; it runs just before the first
-    steps: tuple[Node, ...]  # every node whose work it does
+    steps: tuple[Node, ...]  # every other node whose work it does
     fusions: tuple[str, ...] = ()
     norm: norms.RmsNorm | None = None
+    keeps_input: bool = False  # the first result is the norm's
     activation: str = ""
     residual: Node | None = None
-    hoisted: tuple[Node, ...] = ()  # what later linears need, moved up for it
+    hoisted: tuple[Node, ...] = ()  # what it needs from further down, moved up for it
+
+    @property
+    def operands(self) -> list[Node]:
+        """All that it reads but for the input and the norm."""
+        return nodes.nodes_in([[linear.weight for linear in self.linears], self.residual])
 
     def rewrite(self) -> Rewrite:
+        own = (node for linear in self.linears for node in (linear.node, *linear.views))
+        steps = (*self.steps, *own)
+        return Rewrite(self.linears[0].node, self.results, self._emit, steps, hoisted=self.hoisted)
+
+    def _emit(self, build: Builder) -> list[Node]:
         first, norm = self.linears[0], self.norm
-
-        def emit(build: Builder) -> list[Node]:
-            operands = zip(*(linear.node.args[1:6] for linear in self.linears), strict=True)
-            data, scales, global_scales, _, biases = map(list, operands)
-            outputs = build(
-                fused_linear.OP.emitted,
-                *(norm.x if norm else first.x, data, scales, global_scales, biases),
-                first.problem.format.name,
-                *((norm.weight, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)),
-                *(self.activation, self.residual, first.target.arch.name, first.backend),
-            )
-            return [build(operator.getitem, outputs, i) for i in range(len(self.results))]
-
-        return Rewrite(first.node, self.results, emit, self.steps, hoisted=self.hoisted)
+        data, scales, *rest = map(list, zip(*(each.weight for each in self.linears), strict=True))
+        extended = (self.keeps_input, first.wide) if self.keeps_input or first.wide else ()
+        outputs = build(
+            (extended_linear if extended else fused_linear).OP.emitted,
+            *(norm.x if norm else first.x, data, nodes.nodes_in(scales), *rest),
+            first.problem.format.name,
+            *((norm.weight, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)),
+            *(self.activation, self.residual, *extended, first.arch, first.kernel[0]),
+        )
+        found = [build(operator.getitem, outputs, i) for i in range(len(self.results))]
+        return list(map(build.reshape_like, found, self.results))
 
 
 def match(context: Context) -> Iterator[Match | Refusal]:
-    offers = {linear.node: _offer(context.flow, linear) for linear in context.linears}
-    yield from (matching.unfused_linears(o) for o in offers.values() if isinstance(o, Refusal))
-    evidence = {node: o.evidence for node, o in offers.items() if isinstance(o, Offer)}
-    launches = _Launches(context.flow, [x for x in context.linears if x.node in evidence])
+    found = list(linears.find(context))
+    yield from (matching.unfused_linears(each) for each in found if isinstance(each, Refusal))
+    launches = _Launches(context.flow, [each for each in found if isinstance(each, Linear)])
     # Saving a whole linear's launch goes before saving a pointwise one.
     for name, grow in (
         ("activation", launches.gate),
@@ -71,40 +77,23 @@ def match(context: Context) -> Iterator[Match | Refusal]:
         ("activation", launches.activate),
         ("residual", launches.add),
         ("norm", launches.normalize),
+        ("plain_linears", launches.take_plain),
     ):
         if name in context.fusions:
             grow()
-    for launch in launches.all():
-        if launch.fusions:
-            where = [linear.node for linear in launch.linears]
-            yield Match(
-                [launch.rewrite()], [matching.entry(where, launch.fusions, evidence[where[0]])]
-            )
-
-
-def _offer(flow: Flow, linear: Lowered) -> Offer | Refusal:
-    """The fused kernel of the backend that was chosen for this linear, or why it has none."""
-    if any(torch_private.symbols(nodes.value(node)) for node in (linear.node, linear.x)):
-        return matching.DYNAMIC_TOKENS
-    if flow.may_need_gradient(linear.node):
-        return matching.GRADIENTS
-    if not 1 <= linear.tokens <= MOST_TOKENS:
-        return f"the fused kernel takes 1 to {MOST_TOKENS} tokens, not {linear.tokens}"
-    step = linear.choice.at(linear.tokens)
-    offers = BACKENDS[step.backend].offers(fused_linear.problem(linear.problem), linear.target)
-    if isinstance(offers, Refusal):
-        return f"{step.backend} {offers}"
-    if linear.problem.layout not in layouts.SHARED:
-        return f"the weights are in the {linear.problem.layout} layout"
-    if step.scheme != "16bit":
-        return "the fused kernel does not quantize activations"
-    return matching.BATCH_INVARIANT if step.batch else offers[0]
+    for launch in (launch for launch in launches.all() if launch.fusions):
+        first, most = launch.linears[0], min(linear.most_tokens for linear in launch.linears)
+        if context.token_range(first.x, most):  # last, as it may add a guard
+            where, evidence = [linear.node for linear in launch.linears], first.kernel[1].evidence
+            yield Match([launch.rewrite()], [matching.entry(where, launch.fusions, evidence)])
+        else:
+            yield matching.unfused_linears(f"the number of tokens is dynamic, and may pass {most}")
 
 
 class _Launches:
-    def __init__(self, flow: Flow, linears: list[Lowered]) -> None:
+    def __init__(self, flow: Flow, found: list[Linear]) -> None:
         self._flow = flow
-        self._of = {each.node: Launch((each,), (each.node,), (each.node,)) for each in linears}
+        self._of = {each.node: Launch((each,), (each.node,), ()) for each in found}
         self._taken: set[Node] = set(self._of)  # the results of launches, now or earlier
 
     def all(self) -> list[Launch]:
@@ -118,8 +107,9 @@ class _Launches:
                 continue
             alike = up.linears[0].kind == gate.linears[0].kind
             alike &= up.linears[0].problem.n == gate.linears[0].problem.n
-            if alike and epilogues.product_with(product.other):
-                steps = (*up.steps, *gate.steps, *activation.nodes, product.result)
+            alike &= nodes.has_shape(product.other, nodes.value(gate.results[0]).shape)
+            if alike and not up.linears[0].wide and epilogues.product_with(product.other):
+                steps = (*activation.nodes, product.result)
                 launch = Launch((*up.linears, *gate.linears), (product.result,), steps)
                 self._try("activation", replace(launch, activation=activation.name))
 
@@ -131,38 +121,61 @@ class _Launches:
             (linear,) = launch.linears
             group = newest.get(linear.kind)
             if group and len(group.linears) < _MOST_LINEARS:
-                late = _made_after(self._flow, group.results[0], linear.node)
-                if all(map(self._is_movable, late)):
-                    results = (*group.results, linear.node)
-                    joined = Launch((*group.linears, linear), results, results)
-                    self._try("shared_input", replace(joined, hoisted=(*group.hoisted, *late)))
+                results = (*group.results, linear.node)
+                self._try_earlier("shared_input", Launch((*group.linears, linear), results, ()))
             newest[linear.kind] = self._of[linear.node]
 
     def activate(self) -> None:
         for launch in self.all():
-            if not launch.fusions and (found := epilogues.activation_of(launch.results[0])):
-                grown = Launch(launch.linears, (found.nodes[-1],), (*launch.steps, *found.nodes))
+            is_alone = not launch.fusions and not launch.linears[0].wide
+            if is_alone and (found := epilogues.activation_of(launch.results[0])):
+                grown = Launch(launch.linears, (found.nodes[-1],), tuple(found.nodes))
                 self._try("activation", replace(grown, activation=found.name))
 
     def add(self) -> None:
         for launch in self.all():
             found = len(launch.results) == 1 and epilogues.addend_of(launch.results[0])
-            if found and found.result not in self._taken:
+            if found and found.result not in self._taken and not launch.linears[0].wide:
                 grown = replace(launch, results=(found.result,), residual=found.other)
                 self._try("residual", replace(grown, steps=(*launch.steps, found.result)))
 
     def normalize(self) -> None:
-        """Fuse each RMSNorm that only these linears read, so that its own launch goes."""
+        """Fuse each RMSNorm, so that its own launch goes.
+
+        Each launch repeats one that is small and has no other readers. Else the first keeps it.
+        """
         by_input: dict[Node, list[Launch]] = defaultdict(list)
         for launch in self.all():
             by_input[launch.linears[0].x].append(launch)
         for x, launches in by_input.items():
-            linear = launches[0].linears[0]
-            fits = takes_norm(linear.tokens, linear.problem.k)
-            if fits and all(map(self._of.get, epilogues.uses(x))) and (norm := norms.read(x)):
-                for launch in launches:
-                    steps = (*launch.steps, *norm.nodes)
-                    self._try("norm", replace(launch, norm=norm, steps=steps))
+            if x in self._taken or not (norm := norms.read(x)):
+                continue
+            grown = [
+                replace(each, norm=norm, steps=(*each.steps, *norm.nodes)) for each in launches
+            ]
+            readers = [linear for launch in launches for linear in launch.linears]
+            inside = {node for linear in readers for node in (linear.node, *linear.views)}
+            between = (x, *(view for linear in readers for view in linear.views))
+            is_private = all(inside.issuperset(epilogues.uses(node)) for node in between)
+            is_small = takes_norm(readers[0].most_tokens, readers[0].problem.k)
+            if is_private and (is_small or len(launches) == 1):
+                for launch in grown:
+                    self._try("norm", launch)
+            else:
+                first = min(grown, key=lambda launch: self._flow.order[launch.results[0]])
+                results = (x, *first.results)
+                self._try_earlier("norm", replace(first, results=results, keeps_input=True))
+
+    def take_plain(self) -> None:
+        for launch in self.all():
+            if launch.linears[0].problem.format == PLAIN:
+                self._try("plain_linears", launch)
+
+    def _try_earlier(self, name: str, launch: Launch) -> None:
+        """For a launch that runs before some of its linears did, and takes their operands along."""
+        late = _made_after(self._flow, launch.results[0], launch.operands)
+        if launch.results[0] not in late and all(map(self._is_movable, late)):
+            self._try(name, replace(launch, hoisted=tuple(late)))
 
     def _is_movable(self, node: Node) -> bool:
         known = nodes.op_name(node) in _MOVABLE or nodes.is_cast(node) or nodes.is_reshape(node)
@@ -170,18 +183,21 @@ class _Launches:
 
     def _try(self, name: str, launch: Launch) -> None:
         """Adopt the launch, unless it needs a gradient or would be moved across a write."""
-        flow = self._flow
-        trainable = any(map(flow.may_need_gradient, (*launch.steps, *launch.hoisted)))
-        if keeps_order(flow, launch.rewrite()) and not trainable:
+        flow, rewrite = self._flow, launch.rewrite()
+        trainable = any(map(flow.may_need_gradient, (*rewrite.covered, *launch.hoisted)))
+        if keeps_order(flow, rewrite) and not trainable:
             launch = replace(launch, fusions=(*launch.fusions, name))
             self._of.update((linear.node, launch) for linear in launch.linears)
             self._taken.update(launch.results)
 
 
-def _made_after(flow: Flow, anchor: Node, node: Node) -> list[Node]:
-    """What `node` depends on that is not yet there just before `anchor`, in order."""
-    found = [node]
-    for user in found:
-        late = (n for n in user.all_input_nodes if flow.order[n] >= flow.order[anchor])
-        found += [n for n in late if n not in found]
-    return sorted(found[1:], key=flow.order.__getitem__)
+def _made_after(flow: Flow, anchor: Node, needed: list[Node]) -> list[Node]:
+    """Those of `needed`, and what they depend on, that are not yet there just before `anchor`."""
+    found: list[Node] = []
+    pending = list(needed)
+    while pending:
+        node = pending.pop()
+        if flow.order[node] >= flow.order[anchor] and node not in found:
+            found.append(node)
+            pending += node.all_input_nodes
+    return sorted(found, key=flow.order.__getitem__)

@@ -1,7 +1,7 @@
 """What a fusion's matcher is given, and what it gives back."""
 
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,12 +45,6 @@ class Lowered(NamedTuple):
     @property
     def backend(self) -> str:
         return self.choice.at(self.tokens).backend
-
-    @property
-    def kind(self) -> Hashable:
-        """A key that is equal for linears that one kernel can take together, on one stream."""
-        marks = repr(self.node.meta.get("custom"))
-        return self.x, self.problem.format, self.problem.layout, self.backend, marks
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from fp4pass import torch_private
+from fp4pass.fusion.matching import MOST_TOKENS
 from fp4pass.generation import layer_cache
 from fp4pass.generation.adapters import Adapters
 from fp4pass.generation.building import dry_run, kind_of
 from fp4pass.generation.caching import cache_keyword
 from fp4pass.generation.checks import TRIAL_TOKENS, Trial, never_waiting
 from fp4pass.generation.cuda_graphs import Recorder
+from fp4pass.generation.head import Code, Head, head_forward
 from fp4pass.generation.layer_cache import Audit, Batch, Slot, SlotCache
 from fp4pass.generation.runner import Action, Runner, compiled, upload
 from fp4pass.generation.shadow import shadow_of
@@ -32,10 +34,13 @@ from fp4pass.kernels.launchers.arguments import next_power_of_2
 from fp4pass.lowering.choice import first_offer
 from fp4pass.lowering.problem import Refusal
 from fp4pass.lowering.targets import Target, arch_of
+from fp4pass.options import Options
 from fp4pass.preferences import Preferences
+from fp4pass.state import QuantLayer
 
 BUCKETS = (128, 512, 2048, 8192)
 _USUAL_CHUNK = 2048
+_CPU_CHUNK = MOST_TOKENS + 4  # a count that the fusions take would get a guard
 _PASS_COST = 128  # in tokens: what one more pass over the weights is worth
 _BYTES_FOR_A_TOKEN = 4 << 20  # of a card's memory, for each token of the largest bucket
 
@@ -60,7 +65,8 @@ class LayeredRunner(Runner):
         self._adapters = Adapters(model, self._model)
         linear_attention.bind(self._model)
         self._slots = _give_slots(self._model, self._batch)
-        self._layers = _Layers(self._model)
+        self._layers, self._head = _Layers(self._model), Head()
+        self._head_options = _head_options(model, preferences, options)
         self._passes: dict[tuple[int, int], Action] = {}  # by B and T
         self._step_size = 1  # the B for the prompts that were started last
         self._prefill_code: Callable[..., Any] | None = None
@@ -94,7 +100,7 @@ class LayeredRunner(Runner):
     def step(self, rows: Sequence[int]) -> None:
         """A batch that shrinks moves to a smaller graph only if that exists already."""
         if (self._step_size, 1) not in self._passes:
-            self._add_pass(self._step_size, 1, self._compiled_layer())
+            self._add_pass(self._step_size, 1, self._compiled_layer(), self._compiled_head())
         size = min(size for size, tokens in self._passes if tokens == 1 and size >= len(rows))
         self._select(rows, 1)
         self._passes[size, 1]()
@@ -138,8 +144,10 @@ class LayeredRunner(Runner):
         upload(self.tokens[0, : len(trial.tokens)], trial.tokens)
         for positions in ([0, 1, 1, 1], *([at] for at in range(2, len(trial.tokens)))):
             self._select([0], len(set(positions)))
-            with trial.at(positions), self._audited():
-                self._pass(1, len(positions))
+            is_joining = self._head_options is not None and positions == [2]
+            joining = self._head.joining(self._model) if is_joining else contextlib.nullcontext()
+            with trial.at(positions), self._audited(), joining:
+                self._pass(1, len(positions), head=head_forward if len(positions) == 1 else None)
             yield self.logits[0].clone()
         if self._recorder:
             self._select([], 0)
@@ -147,7 +155,13 @@ class LayeredRunner(Runner):
                 self._pass(1, TRIAL_TOKENS)
                 self._pass(1, 1)
 
-    def _pass(self, size: int, tokens: int, code: Callable[..., Any] | None = None) -> None:
+    def _pass(
+        self,
+        size: int,
+        tokens: int,
+        code: Callable[..., Any] | None = None,
+        head: Code | None = None,
+    ) -> None:
         """Runs the selected sequences. Padding repeats a sequence's last token."""
         batch, (rows, counts) = self._batch, self._selection[:, :size]
         batch.rows, batch.counts, batch.starts = rows, counts, self.lengths[rows]
@@ -156,7 +170,7 @@ class LayeredRunner(Runner):
         if tokens > 1:
             last = (counts - 1).clamp(min=0)
             positions = positions + torch.arange(tokens, device=self.device).clamp(max=last)
-        self._layers.code = code or _layer_forward
+        self._layers.code, self._head.code = code or _layer_forward, head
         out = self._model(
             input_ids=self.tokens[rows[:, None], positions],
             position_ids=positions,
@@ -174,9 +188,16 @@ class LayeredRunner(Runner):
         # Dynamo keeps a graph for each kind of layer, and there may be as many kinds as layers.
         return torch_private.with_recompile_limit(code, 2 * self._layers.count + 8)
 
-    def _add_pass(self, size: int, tokens: int, code: Callable[..., Any] | None) -> None:
+    def _compiled_head(self) -> Code | None:
+        if self._head_options is None or not self._head.is_joined:
+            return None
+        return compiled(head_forward, self._head_options)
+
+    def _add_pass(
+        self, size: int, tokens: int, code: Callable[..., Any] | None, head: Code | None = None
+    ) -> None:
         self._select([], 0)  # recording runs it, which must change no sequence
-        self._passes[size, tokens] = self.repeatable(lambda: self._pass(size, tokens, code))
+        self._passes[size, tokens] = self.repeatable(lambda: self._pass(size, tokens, code, head))
 
     def _prepare_prefill(self) -> None:
         """Compiles for any number of tokens and records every bucket, so no later prompt waits."""
@@ -185,7 +206,10 @@ class LayeredRunner(Runner):
         code = self._compiled_layer()
         if self._options is not None:
             # An odd count tells the axes of tokens from all others. Inductor tunes for it, too.
-            odd = min(self._buckets[-1], _USUAL_CHUNK if self.device.type == "cuda" else 32) - 1
+            odd = (
+                min(self._buckets[-1], _USUAL_CHUNK if self.device.type == "cuda" else _CPU_CHUNK)
+                - 1
+            )
 
             def marking(layer: nn.Module, args: Any, kwargs: Any) -> Any:
                 for tensor in torch_private.leaves((args, kwargs)):
@@ -250,6 +274,21 @@ class LayeredRunner(Runner):
 
 def _layer_forward(layer: Any, args: Any, kwargs: Any) -> Any:
     return type(layer).forward(layer, *args, **kwargs)
+
+
+def _head_options(
+    model: Any, preferences: Preferences, options: Mapping[str, Any] | None
+) -> dict[str, Any] | None:
+    """The head's graph may have no quantized layer to go by, so it is told what the layers get.
+
+    None if there would be nothing to fuse.
+    """
+    if options is None or preferences.batch_invariant:
+        return None
+    is_quantized = any(isinstance(module, QuantLayer) for module in model.modules())
+    fusions = Options.parse(options).fusions_for([arch_of(model.device)] if is_quantized else [])
+    allowed = preferences.allowed_backends
+    return {**options, "fusions": fusions, "allowed_backends": allowed} if fusions else None
 
 
 def _give_slots(model: nn.Module, batch: Batch) -> list[Slot]:

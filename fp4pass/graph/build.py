@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fp4pass import torch_private
-from fp4pass.graph.nodes import dtype_of, shape_of, value, value_key
+from fp4pass.graph.nodes import dtype_of, has_shape, shape_of, value, value_key
 
 aten = torch.ops.aten
 Size = int | Node
@@ -68,6 +68,14 @@ class Builder:
             for size, new in zip(old, shape, strict=True)
         )
         return x if same else self(aten.reshape.default, x, list(shape))
+
+    def reshape_like(self, x: Node, old: Node) -> Node:
+        """Unless the two have one shape already, `old` must have at most one dynamic size."""
+        shape = value(old).shape
+        if has_shape(x, shape):
+            return x
+        sizes = [-1 if torch_private.symbols(size) else torch_private.hint(size) for size in shape]
+        return self(aten.reshape.default, x, sizes)
 
     def permute(self, x: Node, order: Sequence[int]) -> Node:
         return x if list(order) == sorted(order) else self(aten.permute.default, x, list(order))

@@ -66,7 +66,8 @@ class LinearCall(NamedTuple):
         is_plain = stage.scheme == "16bit" and not stage.batch and not self.weight.packing
         if bind is None or not is_plain or not is_prepared(self.weight, self.x.dtype):
             return None
-        bound = bind(self.weight, self.x.dtype, tokens, arch)
+        if (bound := bind(self.weight, self.x.dtype, tokens, arch)) is None:
+            return None
         first, second = bound.tokens, stage.tokens
         return bound._replace(
             tokens=range(max(first.start, second.start), min(first.stop, second.stop))

@@ -14,6 +14,7 @@ enum class Scaling {
   e8m0,   // MX: one power of two for 32 columns
   row,    // one float32 for a row or for the tensor, applied to the finished sum
   block,  // one float32 for 128 x 128, applied to partial sums
+  none,   // the weights have the activations' type
 };
 constexpr Scaling SCALES = Scaling::SCALING;
 
@@ -22,7 +23,7 @@ constexpr bool MMA_HALF = HALF && SCALES != Scaling::e8m0;
 constexpr int MANTISSA = MMA_HALF ? 10 : 7, BIAS = MMA_HALF ? 15 : 127;
 
 // Moved codes are 2^DEFICIT too small. The biases of E2M1 and E4M3 are 1 and 7.
-constexpr int DEFICIT = BIAS - (BITS == 4 ? 1 : 7);
+constexpr int DEFICIT = BITS == 16 ? 0 : BIAS - (BITS == 4 ? 1 : 7);
 
 // What is left of that for the finished sum. An E4M3 scale, which is under 2^9, has room for a
 // factor of only 2^(BIAS - 8). FP8 in fp16 needs no multiply, as its products cannot underflow.
@@ -82,4 +83,18 @@ constexpr u32 LARGEST_E8M0 = 254 - DEFICIT;
 INLINE u32 e8m0_multiplier(u32 byte) { return (byte + DEFICIT) * both_halves(1 << 7); }
 INLINE u32 e8m0_excess(u32 byte) {
   return (max(byte, LARGEST_E8M0) - LARGEST_E8M0 + 127) * both_halves(1 << 7);
+}
+
+// fp16 activations that meet bf16 weights are split in two bf16 terms: 8 bits and the other 3.
+constexpr int X_TERMS = HALF && !MMA_HALF ? 2 : 1;
+
+// Term 0 or 1 of a pair of activations.
+INLINE u32 term_of(u32 pair, int term) {
+  if (X_TERMS == 1) return pair;
+  const auto truncated = [](float low, float high) {
+    return permute(__float_as_uint(low), __float_as_uint(high), 0x7632);
+  };
+  const float low = widen<true>(pair), high = widen<true>(pair >> 16);
+  const u32 first = truncated(low, high);
+  return term == 0 ? first : truncated(low - widen<false>(first), high - widen<false>(first >> 16));
 }

@@ -5,8 +5,6 @@
 #pragma once
 #include "ptx.cuh"
 
-INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
 // A phase ends when `arrivals` threads have arrived and all the bytes announced have landed.
 struct Barrier {
   u64 state;
@@ -101,14 +99,4 @@ INLINE void give_up_registers() {
 template <int COUNT>
 INLINE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-INLINE void store_release(u64* to, u64 value) {
-  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
-}
-
-INLINE u64 load_acquire(const u64* from) {
-  u64 value;
-  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
-  return value;
 }

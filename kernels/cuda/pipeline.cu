@@ -10,6 +10,7 @@
 // Other macros: TOKENS (in a tile), CONSUMERS (warpgroups, each with 64 rows of A), STAGES, RESIDENT
 // (blocks on a multiprocessor), GATED, GROUPED, SCALE_UNIT (the type in which scales can be loaded),
 // SHARED_BYTES.
+#include "hopper.cuh"
 #include "schedule.cuh"
 #include "weight.cuh"
 

@@ -121,18 +121,67 @@ INLINE void stream_8_bytes(u32* to, const u8* from) {
   asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
 }
 
-// Starts a copy to shared memory, or of zeros if not `real`. A thread waits only for its own.
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The shared memory that the launch asked for.
+template <typename Layout>
+INLINE Layout& dynamic_shared() {
+  extern __shared__ __align__(128) u8 dynamic_bytes[];
+  return *(Layout*)dynamic_bytes;
+}
+
+// Each starts a copy to shared memory, or of zeros if not `real`. A thread waits only for its own.
 
 INLINE void copy_16_bytes(uint4& to, const void* from, bool real) {
-  const u32 address = __cvta_generic_to_shared(&to), size = real ? 16 : 0;
+  const u32 address = shared_address(&to), size = real ? 16 : 0;
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
 }
 
+// Past L1. Only a barrier orders it with ordinary accesses, so the compiler may move those across it.
+INLINE void stream_to_shared(uint4& to, const void* from, bool real) {
+  const u32 address = shared_address(&to), size = real ? 16 : 0;
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size));
+}
+
+// The first `size` bytes of a word, and zeros for the rest. Ordered as the last one.
+INLINE void copy_word(u32& to, const void* from, u32 size) {
+  const u32 address = shared_address(&to);
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(size));
+}
+
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int LATEST>
+INLINE void wait_for_all_groups_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
+
+// Flags between blocks.
+
+INLINE void store_release(u64* to, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+INLINE u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
 
 // Programmatic dependent launch lets a kernel start while the one before it still runs. Until
 // `wait_for_inputs` it may not read or write anything, as even the weights may be being written.
 // It may prefetch into L2, which every write passes through.
+
+// Of these bytes, the whole units of 16. It is TMA's, which every GPU with such launches has.
+INLINE void prefetch_bytes(const u8* from, u32 size) {
+#if PDL
+  const u64 begin = (u64(from) + 15) / 16 * 16, end = (u64(from) + size) / 16 * 16;
+  if (begin < end) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(begin), "r"(u32(end - begin)));
+  }
+#endif
+}
 
 INLINE void let_next_kernel_start() {
 #if PDL

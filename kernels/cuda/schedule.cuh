@@ -7,7 +7,7 @@
 // A block works through its stretch backwards. The part that another block waits for thus comes
 // first, and waits only go to blocks of lower index, which the GPU starts earlier: no deadlock.
 #pragma once
-#include "hopper.cuh"
+#include "ptx.cuh"
 
 struct Work {
   i64 tokens;

@@ -15,7 +15,8 @@
 constexpr int THREADS = 32 * WARPS;
 constexpr int CHUNK_BYTES = 64, CHUNKS = ceil_div(ROW_BYTES, CHUNK_BYTES);
 constexpr int LANE_K = 16 * 8 / BITS;  // the columns of a chunk that one lane owns
-constexpr int WORD_PAIRS = 16 / BITS;  // the pairs of weights in 32 bits
+// A lane decodes its part of a chunk in units: a word of codes, or the two words that one mma takes.
+constexpr int UNIT_PAIRS = BITS == 4 ? 4 : 2, UNITS = LANE_K / 2 / UNIT_PAIRS;
 
 // Where a lane reads next: column k of its row in each group, and of its token in each tile.
 struct Cursor {
@@ -60,7 +61,7 @@ struct Inputs {
 
 INLINE u32 load_scales(const Cursor& from, int group) {
   const u8* at = from.scales[group];
-  if (SCALES == Scaling::row || !from.within_row(0)) return 0;
+  if (!HAS_BLOCK_SCALES || !from.within_row(0)) return 0;
   if (SCALES == Scaling::block) return *(const u32*)at;
   if (SCALES == Scaling::e8m0) return *at;
   if (ALIGNED) return *(const u16*)at;
@@ -90,13 +91,15 @@ INLINE void load(Inputs& to, const Cursor& from) {
   }
 }
 
-// The scaled weights in word `index` of a lane's four. Only FP8 comes out in order.
+// The scaled weights in a lane's unit `index`. FP4 does not come out in order.
 template <bool LARGE_SCALES>
-INLINE void decode(u32 (&pairs)[WORD_PAIRS], u32 word, u32 scales, int index) {
+INLINE void decode(u32 (&pairs)[UNIT_PAIRS], const u32 (&words)[4], u32 scales, int index) {
 #if BITS == 4
-  move_e2m1(pairs, word);
+  move_e2m1(pairs, words[index]);
 #else
-  UNROLL for (int i = 0; i < WORD_PAIRS; ++i) pairs[i] = move_e4m3(word, i);
+  UNROLL for (int i = 0; i < UNIT_PAIRS; ++i) {
+    pairs[i] = BITS == 8 ? move_e4m3(words[index], i) : words[UNIT_PAIRS * index + i];
+  }
 #endif
   UNROLL for (u32& pair : pairs) {
     if (SCALES == Scaling::e4m3) {
@@ -105,43 +108,33 @@ INLINE void decode(u32 (&pairs)[WORD_PAIRS], u32 word, u32 scales, int index) {
       const u32 byte = LARGE_SCALES ? min(scales, LARGEST_E8M0) : scales;
       pair = multiply_pairs<false>(pair, e8m0_multiplier(byte));
       if (LARGE_SCALES) pair = multiply_pairs<false>(pair, e8m0_excess(scales));
-    } else if (!MMA_HALF) {
+    } else if (BITS == 8 && !MMA_HALF) {
       pair = multiply_pairs<false>(pair, pair_of_powers(DEFICIT));
     }
   }
 }
 
-// fp16 activations that meet bf16 weights are split in two bf16 terms: 8 bits and the other 3.
-constexpr int X_TERMS = HALF && !MMA_HALF ? 2 : 1;
-
 // The activations that match `decode`'s pairs.
-INLINE void arrange(u32 (&terms)[X_TERMS][WORD_PAIRS], const uint4* x, int index) {
-  UNROLL for (int i = 0; i < WORD_PAIRS; ++i) {
-    const u32 pair = BITS == 4 ? partners(x[index], i) : ((const u32*)x)[index * WORD_PAIRS + i];
-    UNROLL for (int term = 0; term < X_TERMS; ++term) terms[term][i] = pair;
-    if (X_TERMS == 1) continue;
-    float low = widen<true>(pair), high = widen<true>(pair >> 16);
-    UNROLL for (int term = 0; term < X_TERMS; ++term) {
-      terms[term][i] = permute(__float_as_uint(low), __float_as_uint(high), 0x7632);  // truncates
-      low -= widen<false>(terms[term][i]);
-      high -= widen<false>(terms[term][i] >> 16);
-    }
+INLINE void arrange(u32 (&terms)[X_TERMS][UNIT_PAIRS], const uint4* x, int index) {
+  UNROLL for (int i = 0; i < UNIT_PAIRS; ++i) {
+    const u32 pair = BITS == 4 ? partners(x[index], i) : ((const u32*)x)[index * UNIT_PAIRS + i];
+    UNROLL for (int term = 0; term < X_TERMS; ++term) terms[term][i] = term_of(pair, term);
   }
 }
 
 template <bool LARGE_SCALES>
 INLINE void multiply(Sums& sums, const Chunk& chunk, const Inputs& in) {
-  UNROLL for (int word = 0; word < 4; ++word) {
-    u32 x[TOKEN_TILES][X_TERMS][WORD_PAIRS];
-    UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) arrange(x[tile], in.x[tile], word);
+  UNROLL for (int unit = 0; unit < UNITS; ++unit) {
+    u32 x[TOKEN_TILES][X_TERMS][UNIT_PAIRS];
+    UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) arrange(x[tile], in.x[tile], unit);
     UNROLL for (int group = 0; group < GROUPS; group += 2) {
-      u32 a[2][WORD_PAIRS] = {};
+      u32 a[2][UNIT_PAIRS] = {};
       UNROLL for (int i = 0; i < 2 && group + i < GROUPS; ++i) {
-        decode<LARGE_SCALES>(a[i], chunk.data[group + i][word], chunk.scales[group + i], word);
+        decode<LARGE_SCALES>(a[i], chunk.data[group + i], chunk.scales[group + i], unit);
       }
       UNROLL for (int tile = 0; tile < TOKEN_TILES; ++tile) {
         UNROLL for (auto& b : x[tile]) {
-          UNROLL for (int i = 0; i < WORD_PAIRS; i += 2) {
+          UNROLL for (int i = 0; i < UNIT_PAIRS; i += 2) {
             mma<MMA_HALF>(sums[tile][group], sums[tile][group + 1], a[0][i], a[1][i], a[0][i + 1],
                           a[1][i + 1], b[i], b[i + 1]);
           }

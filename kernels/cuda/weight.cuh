@@ -7,6 +7,7 @@
 constexpr int ROW_BYTES = K * BITS / 8;
 constexpr int BLOCK_K = SCALES == Scaling::e4m3 ? 16 : SCALES == Scaling::e8m0 ? 32 : 128;
 constexpr int BLOCKS = ceil_div(K, BLOCK_K);  // scales in a row
+constexpr bool HAS_BLOCK_SCALES = SCALES != Scaling::row && SCALES != Scaling::none;
 
 // Strides are in bytes, and zero along an axis that the tensor lacks. An absent tensor is null.
 struct Strided {
@@ -25,6 +26,14 @@ struct Weight {
   INLINE const u8* scales(int expert, int row) const {
     if (TILED) return scale.at(expert, row / 128) + row % 32 * 16 + row % 128 / 32 * 4;
     return scale.at(expert, SCALES == Scaling::block ? row / 128 : row);
+  }
+
+  // Has L2 fetch some of a row's columns, with their scales.
+  INLINE void prefetch(int expert, int row, int first, int count) const {
+    count = min(count, K - first);
+    prefetch_bytes(data.at(expert, row) + first * BITS / 8, count * BITS / 8);
+    if (TILED || BLOCK_K > 32) return;
+    prefetch_bytes(scales(expert, row) + first / BLOCK_K, count / BLOCK_K);
   }
 };
 

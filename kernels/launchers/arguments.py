@@ -1,13 +1,14 @@
 """Tensors as the CUDA kernels take them: cuda/weight.cuh's macros and its struct."""
 
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.operands import Format, Projection
+from fp4pass.kernels.operands import PLAIN, Format, Fused, Norm, Projection
 
 
 class BoundLinear(NamedTuple):
@@ -94,6 +95,43 @@ def weight_fields(weight: Projection) -> list[int]:
     return fields
 
 
+def norm_fields(norm: Norm | None) -> tuple[int, int]:
+    """The fields of cuda/norm.cuh's struct `Norm`. Its weight must be aligned."""
+    if norm is None:
+        return 0, 0
+    (floats,) = struct.unpack("Q", struct.pack("ff", norm.eps, norm.offset))
+    return norm.weight.data_ptr(), floats
+
+
+class Results(NamedTuple):
+    """What cuda/outputs.cuh is specialised on."""
+
+    parts: int
+    gated: bool = False
+    residual: bool = False
+    wide: bool = False
+
+    @staticmethod
+    def of(layer: Fused) -> "Results":
+        parts = len(layer.projections)
+        return Results(parts, len(layer.widths) < parts, layer.residual is not None, layer.wide)
+
+    def macros(self) -> dict[str, int | str]:
+        return {name.upper(): int(value) for name, value in self._asdict().items()}
+
+
+def new_outputs(
+    x: Tensor, widths: Sequence[int], residual: Tensor | None, wide: bool
+) -> tuple[list[Tensor], list[int]]:
+    """The outputs, and the fields of cuda/outputs.cuh's `Residual` and of each `Output`."""
+    dtype = torch.float32 if wide else x.dtype
+    outputs = [x.new_empty((*x.shape[:-1], n), dtype=dtype) for n in widths]
+    fields = [0, 0] if residual is None else [residual.data_ptr(), residual.stride(0)]
+    for out in outputs:
+        fields += (out.data_ptr(), out.shape[-1])
+    return outputs, fields
+
+
 class Shape(NamedTuple):
     """What a kernel is specialised on, besides its tile."""
 
@@ -103,6 +141,12 @@ class Shape(NamedTuple):
     dtype: torch.dtype
     tiled: bool = False
     activation: str = "none"
+
+    @staticmethod
+    def of(layer: Fused, dtype: torch.dtype) -> "Shape":
+        """Its N is the sum of the outputs' widths."""
+        first, activation = layer.projections[0], layer.activation or "none"
+        return Shape(first.format, sum(layer.widths), first.k, dtype, first.tiled, activation)
 
     def macros(self, chip: Chip) -> dict[str, int | str]:
         return {
@@ -119,6 +163,8 @@ class Shape(NamedTuple):
 
 def scaling(format: Format) -> str:
     """The member of decode.cuh's `Scaling`."""
+    if format == PLAIN:
+        return "none"
     if format.scale_dtype == torch.float32:
         return "block" if format.block_k else "row"
     return "e8m0" if format.is_mx else "e4m3"

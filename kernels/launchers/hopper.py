@@ -18,6 +18,7 @@ from fp4pass.kernels.launchers.arguments import (
     weight_fields,
     with_aligned_rows,
 )
+from fp4pass.kernels.launchers.schedule import split
 from fp4pass.kernels.operands import Experts, Format, Groups, Projection
 from fp4pass.kernels.runtime.driver import Kernel, tensor_map
 
@@ -45,11 +46,6 @@ class Tile(NamedTuple):
     def rows(self) -> int:
         """The weight rows in a tile, counting both gate's and up's."""
         return 64 * self.consumers
-
-
-class Split(NamedTuple):
-    blocks: int
-    streamed: int  # the tiles that are cut along K; see cuda/schedule.cuh
 
 
 def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, int | str]:
@@ -129,21 +125,6 @@ def dense_tile(tokens: int, n: int, k: int, sms: int) -> Tile:
 def grouped_tile(tokens: int) -> Tile:
     """Choose the experts' tile. Their input is copied anyway, so arranging it is free."""
     return Tile(tokens, 4 if tokens <= 64 else 2, arranged=True)
-
-
-def split(tiles: int, steps: int, slots: int) -> Split:
-    """Share the tiles among `slots` blocks (stream-K).
-
-    Cutting a tile costs a round trip through L2.
-    """
-    if tiles >= slots:
-        nearly_whole_waves = tiles >= 0.95 * slots * -(-tiles // slots)
-        # With a full wave more to cut, no tile falls into more than two parts.
-        return Split(slots, 0 if nearly_whole_waves else slots + tiles % slots)
-    most = tiles * min(8, max(1, steps // 4))
-    even = min(most, slots // tiles * tiles)  # no block has parts of two tiles
-    blocks = even if even >= 0.9 * min(slots, most) else min(slots, most)
-    return Split(blocks, 0 if blocks == tiles else tiles)
 
 
 def _bind(

@@ -1,7 +1,5 @@
 """Launches the kernels for few tokens, which cuda/stream.cuh describes."""
 
-import struct
-
 import torch
 from torch import Tensor
 
@@ -9,9 +7,12 @@ from fp4pass.kernels.chip import Chip, multiprocessors
 from fp4pass.kernels.launchers import stream_builds as builds
 from fp4pass.kernels.launchers.arguments import (
     BoundLinear,
+    Results,
     Shape,
     aligned,
+    new_outputs,
     next_power_of_2,
+    norm_fields,
     prepare,
     same_tiles,
     weight_fields,
@@ -26,13 +27,13 @@ MOST_PAIRS = 512  # of a token and an expert, that a block of cuda/gather.cu loo
 
 def takes_norm(tokens: int, k: int) -> bool:
     """Whether an RMSNorm can be fused. Each block computes it, into 32 KiB of shared memory."""
-    return tokens <= 4 and tokens * k <= 16384
+    return tokens <= 4 and next_power_of_2(tokens) * k <= 16384
 
 
 def _is_aligned(weight: Projection) -> bool:
     """Whether the weight can be read with the wide loads of stream.cuh's ALIGNED."""
     paired_scales = weight.format != NVFP4 or weight.tiled or aligned(weight.scale, 2)
-    return paired_scales and weight.data.shape[-1] % 16 == 0 and aligned(weight.data, 16)
+    return paired_scales and weight.k * weight.format.bits % 128 == 0 and aligned(weight.data, 16)
 
 
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
@@ -61,30 +62,25 @@ def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip)
 
 
 def fused(x: Tensor, layer: Fused, chip: Chip) -> list[Tensor]:
-    """Run `layer` in one launch, for up to MOST_TOKENS tokens and a norm that `takes_norm`."""
-    x, weights = with_aligned_rows(x, 16), [prepare(w, x.dtype, 8) for w in layer.projections]
-    first, activation = weights[0], layer.activation or "none"
+    """One launch, for up to MOST_TOKENS tokens and a norm that `takes_norm`. See fused.py."""
+    weights = [prepare(w, x.dtype, 8) for w in layer.projections]
     kernel, blocks = builds.fused_kernel(
-        Shape(first.format, sum(layer.widths), first.k, x.dtype, first.tiled, activation),
-        *(all(map(_is_aligned, weights)), len(x), len(weights)),
-        *(layer.norm is not None, layer.residual is not None, chip, multiprocessors(x.device)),
+        Shape.of(layer, x.dtype),
+        Results.of(layer),
+        is_aligned=all(map(_is_aligned, weights)),
+        tokens=next_power_of_2(len(x)),
+        norm=layer.norm is not None,
+        chip=chip,
+        sms=multiprocessors(x.device),
     )
-    norm_fields = residual_fields = (0, 0)
-    if layer.norm is not None:
-        scale = with_aligned_rows(layer.norm.weight, 16)
-        (floats,) = struct.unpack("Q", struct.pack("ff", layer.norm.eps, layer.norm.offset))
-        norm_fields = scale.data_ptr(), floats
-    if layer.residual is not None:
-        residual = with_aligned_rows(layer.residual, 2)
-        residual_fields = residual.data_ptr(), residual.stride(0)
-    outputs = [x.new_empty((len(x), n)) for n in layer.widths]
-    fields = [x.data_ptr(), x.stride(0), *norm_fields, *residual_fields]
-    for out in outputs:
-        fields += (out.data_ptr(), out.shape[1])
+    kept = [x.new_empty(x.shape)] if layer.keeps_input else []
+    outputs, written = new_outputs(x, layer.widths, layer.residual, layer.wide)
+    fields = [x.data_ptr(), x.stride(0), len(x), *norm_fields(layer.norm)]
+    fields += (kept[0].data_ptr() if kept else 0, *written)
     for weight in weights:
         fields += weight_fields(weight)
     kernel.launch(x.device, blocks, fields)
-    return outputs
+    return kept + outputs
 
 
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.launchers.arguments import Shape, next_power_of_2
+from fp4pass.kernels.launchers.arguments import Results, Shape, next_power_of_2
 from fp4pass.kernels.runtime.driver import Kernel
 
 _MOST_GROUPS = 6
@@ -98,7 +98,7 @@ def combine_tile(shape: Shape, top_k: int, tokens: int, sms: int) -> Tile:
 
 
 def _chunks(shape: Shape) -> int:
-    return -(-shape.k // (64 * shape.format.per_byte))
+    return -(-shape.k * shape.format.bits // 512)
 
 
 @functools.cache
@@ -130,23 +130,21 @@ def combine_kernel(
     return Kernel("combine", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n)
 
 
+def fused_tile(shape: Shape, matrices: int, tokens: int, norm: bool, sms: int) -> tuple[Tile, int]:
+    """The tile, and the columns of each row that a block prefetches."""
+    tile = project_tile(shape, matrices, tokens, 1, sms, dense=True)
+    return tile, min(shape.k, 8 * 2048 // shape.format.bits)
+
+
 @functools.cache
 def fused_kernel(
-    shape: Shape,
-    is_aligned: bool,
-    tokens: int,
-    parts: int,
-    norm: bool,
-    residual: bool,
-    chip: Chip,
-    sms: int,
+    shape: Shape, results: Results, is_aligned: bool, tokens: int, norm: bool, chip: Chip, sms: int
 ) -> tuple[Kernel, int]:
-    """The kernel and its blocks. `shape.n` is the sum of the outputs' widths."""
-    matrices = 1 if shape.activation == "none" else parts
-    tile = project_tile(shape, matrices, tokens, 1, sms, dense=True)
-    macros = _macros(shape, tile, is_aligned, None, chip)
-    macros.update(TOKENS=tokens, TOKEN_TILES=-(-tokens // 8), PARTS=parts, GATED=matrices - 1)
-    macros.update(NORM=int(norm), RESIDUAL=int(residual))
+    """The kernel for up to `tokens`, and its blocks."""
+    matrices = 2 if results.gated else 1
+    tile, prefetched = fused_tile(shape, matrices, tokens, norm, sms)
+    macros = _macros(shape, tile, is_aligned, None, chip) | results.macros()
+    macros.update(TOKENS=tokens, TOKEN_TILES=-(-tokens // 8), NORM=int(norm), PREFETCH=prefetched)
     return Kernel("fused", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n * matrices)
 
 

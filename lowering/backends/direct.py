@@ -1,6 +1,7 @@
 """Our weight-only CUDA kernels, which read the checkpoint's layout and are built by NVRTC.
 
-`stream` is for few tokens (decode), from sm80 on. `pipeline` is for many (prefill), on Hopper.
+`stream` is for few tokens (decode) and `tiled` for many (prefill), both from sm80 on. On Hopper,
+`pipeline` takes FP4's many.
 """
 
 from typing import Protocol
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.launchers import hopper, stream
+from fp4pass.kernels.launchers import fused, hopper, stream, tiled
 from fp4pass.kernels.launchers.arguments import BoundLinear
 from fp4pass.kernels.operands import (
     FP8_BLOCK,
@@ -18,6 +19,7 @@ from fp4pass.kernels.operands import (
     MXFP4,
     MXFP8,
     NVFP4,
+    PLAIN,
     Experts,
     Projection,
 )
@@ -43,11 +45,14 @@ class Kernels(Protocol):
 
     def bind_linear(
         self, weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip
-    ) -> BoundLinear: ...
+    ) -> BoundLinear | None: ...
 
     def experts(
         self, hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip
     ) -> Tensor: ...
+
+
+_KERNELS: dict[str, Kernels] = {"stream": stream, "tiled": tiled, "pipeline": hopper}
 
 
 def evidence_on(arch: Arch) -> Evidence:
@@ -75,25 +80,31 @@ def _refuse(problem: Problem, target: Target) -> Refusal | None:
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     if refusal := _refuse(problem, target):
         return refusal
-    few, has_pipeline = _few_tokens(problem), _has_pipeline(problem, target.arch)
+    few, many = _few_tokens(problem), _for_many(problem, target)
     offer = Offer(
         "16bit",
         evidence_on(target.arch),
-        max_tokens=None if has_pipeline else few,
+        max_tokens=None if many else few,
+        outpaced_from=few + 1 if many == "tiled" else None,
         invariant_batch=min(few, 16),
-        kernels=((1, "stream"), (few + 1, "pipeline")) if has_pipeline else ((1, "stream"),),
+        kernels=((1, "stream"), (few + 1, many)) if many else ((1, "stream"),),
     )
     return emulation.offers(offer, problem)
 
 
 def _fused_offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
-    shown = evidence_on(target.arch)
-    return _refuse(problem, target) or [Offer("16bit", shown)]
+    most = None if tiled.fits(problem.format, problem.k) else stream.MOST_TOKENS
+    return _refuse(problem, target) or [Offer("16bit", evidence_on(target.arch), max_tokens=most)]
 
 
-def _has_pipeline(problem: Problem, arch: Arch) -> bool:
-    """Whether the kernel for many tokens takes every projection of the layer."""
-    return all(hopper.fits(problem.format, problem.dtype, *shape, arch) for shape in problem.shapes)
+def _for_many(problem: Problem, target: Target) -> str | None:
+    """The kernel for many tokens that takes every projection of the layer, if one does."""
+    format, arch = problem.format, target.arch
+    if problem.op == "experts" and target.toolchain.refuse_triton(arch):  # which sorts the tokens
+        return None
+    if all(hopper.fits(format, problem.dtype, *shape, arch) for shape in problem.shapes):
+        return "pipeline"
+    return "tiled" if all(tiled.fits(format, k) for _, k in problem.shapes) else None
 
 
 def _few_tokens(problem: Problem) -> int:
@@ -104,7 +115,8 @@ def _few_tokens(problem: Problem) -> int:
 
 
 def _kernels(problem: Problem, tokens: int, arch: Arch) -> Kernels:
-    return hopper if tokens > _few_tokens(problem) and _has_pipeline(problem, arch) else stream
+    many = _for_many(problem, Target.of(arch)) if tokens > _few_tokens(problem) else None
+    return _KERNELS[many or "stream"]
 
 
 def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
@@ -112,8 +124,10 @@ def linear(x: Tensor, weight: Projection, scheme: str, arch: Arch) -> Tensor:
     return kernels.linear(emulation.round_input(x, scheme, weight.input_scale), weight, arch)
 
 
-def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, arch: Arch) -> BoundLinear:
-    # Both kinds end a range at 16 tokens, so none reaches past the change from one to the other.
+def bind_linear(
+    weight: Projection, dtype: torch.dtype, tokens: int, arch: Arch
+) -> BoundLinear | None:
+    # All kinds end a range at 16 tokens, so none reaches past the change from one to the other.
     return _kernels(Problem.of_linear(weight, dtype), tokens, arch).bind_linear(
         weight, dtype, tokens, arch
     )
@@ -131,10 +145,11 @@ def experts(
 
 BACKEND = Backend(
     "direct",
-    formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
+    formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK, PLAIN),
     kernels={
         "linear": Kernel(offers, linear, bind_linear),
         "experts": Kernel(offers, experts),
-        "fused_linear": Kernel(_fused_offers, stream.fused),
+        "fused_linear": Kernel(_fused_offers, fused.fused),
+        "extended_linear": Kernel(_fused_offers, fused.fused),
     },
 )

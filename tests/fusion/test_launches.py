@@ -168,11 +168,101 @@ def test_near_misses_of_a_norm(function):
     assert not fused(check(block(lambda m, x: m.a(function(m, x))), X, fusions="all"))
 
 
-def test_a_norm_that_is_needed_anyway_or_too_large_stays():
-    model = block(lambda m, x: (m.a(h := m.w * normed(x)), h))
-    assert not fused(check(model, X, fusions="all"))
-    model = block(lambda m, x: m.a(m.w * normed(x)))
-    assert not fused(check(model, torch.randn(5, K), fusions="all"))
+def test_a_norm_with_other_readers_is_kept_by_the_launch():
+    def function(m, x):
+        h = m.w * normed(x)
+        return h.cos(), m.a(h.view(-1, K)), m.d(h)
+
+    assert_expected_inline(
+        golden(function, "all"),
+        """\
+%0 = extended_linear(x, [a, d], [a_scale, d_scale], [a_scale_2, d_scale_2], [None, None], nvfp4, w, 0.3, 0.0, '', None, True, False, cpu, reference)
+%1 = getitem(%0, 0)
+%2 = getitem(%0, 1)
+%3 = getitem(%0, 2)
+%4 = reshape(%2, 2, 64)
+%5 = cos(%1)
+return %5, %4, %3""",
+    )
+
+
+@pytest.mark.parametrize(("tokens", "kept"), [(4, 0), (5, 1)])
+def test_launches_repeat_a_small_norm_and_share_a_larger_one(tokens, kept):
+    model = block(lambda m, x: (m.a(h := m.w * normed(x)), m.b(h)), b="mxfp4")
+    found = check(model, torch.randn(tokens, K), fusions="all")
+    assert "rsqrt" not in found.ops and found.ops.count("extended_linear") == kept
+
+
+@both_tracers
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, h: m.a(h) + h,
+        lambda m, h: m.a(h) + h.cos(),
+        lambda m, h: (h.mul_(2).cos(), m.a(h)),
+    ],
+)
+def test_a_launch_is_not_moved_up_to_a_norm_past_what_it_needs(function, tracer):
+    model = block(lambda m, x: function(m, m.w * normed(x)))
+    assert "rsqrt" in check(model, X, tracer=tracer, fusions="all").ops
+
+
+def with_plain(function, dtype=torch.float32):
+    model = block(function)
+    model.p, model.q = torch.nn.Linear(K, 8), torch.nn.Linear(K, 1, bias=False)
+    return model.to(dtype).requires_grad_(False)
+
+
+PLAIN = {"fusions": "all", "allowed_backends": ["reference"]}
+
+
+def test_plain_linears():
+    def function(m, x):
+        h = m.w * normed(x)
+        return m.a(h), m.p(h), m.q(h)
+
+    found = check(with_plain(function), X, **PLAIN)
+    assert_expected_inline(
+        found.text.replace("_weight", ""),
+        """\
+%0 = fused_linear(x, [a], [a_scale], [a_scale_2], [None], nvfp4, w, 0.3, 0.0, '', None, cpu, reference)
+%1 = getitem(%0, 0)
+%2 = fused_linear(x, [p, q], [], [None, None], [p_bias, None], 16bit, w, 0.3, 0.0, '', None, cpu, reference)
+%3 = getitem(%2, 0)
+%4 = getitem(%2, 1)
+return %1, %3, %4""",
+    )
+    others = {**PLAIN, "fusions": ["shared_input", "norm"]}
+    assert check(with_plain(function), X, **others).ops.count("linear") == 2
+
+
+@both_tracers
+def test_a_router_in_float32_is_not_rounded(tracer):
+    def function(m, x):
+        h = F.rms_norm(x, [K], m.w, 0.3)
+        return F.linear(x.view(-1, K).float(), m.p.weight.float()) + m.p.bias.float(), m.a(h)
+
+    found = check(with_plain(function, torch.bfloat16), X.bfloat16(), tracer=tracer, **PLAIN)
+    assert "linear" not in found.ops and "extended_linear" in found.ops
+
+
+NOT_PLAIN = {
+    "a computed weight": lambda m, x: F.linear(x, m.p.weight * 2),
+    "a vector": lambda m, x: F.linear(x, m.w),
+    "one bias for all": lambda m, x: F.linear(x[0], m.p.weight, m.w[0]),
+    "in float64": lambda m, x: F.linear(x.double(), m.p.weight.double()).float(),
+}
+
+
+@both_tracers
+@pytest.mark.parametrize("function", NOT_PLAIN.values(), ids=NOT_PLAIN)
+def test_near_misses_of_a_plain_linear(function, tracer):
+    assert "linear" in check(with_plain(function), X, tracer=tracer, **PLAIN).ops
+
+
+def test_a_plain_linear_that_is_trained_stays():
+    model = with_plain(lambda m, x: m.p(x)).requires_grad_()
+    assert lower(model, X, **PLAIN).ops == ["linear"]
 
 
 def input_written(m, x):
@@ -254,7 +344,7 @@ def test_formats_do_not_mix():
 @pytest.mark.parametrize(
     ("tokens", "options", "reason"),
     [
-        (17, {}, "takes 1 to 16 tokens, not 17"),
+        (65, {}, "takes 1 to 64 tokens, not 65"),
         (2, {"allowed_backends": ["triton"]}, "triton has no fused_linear kernel"),
         (2, {"batch_invariant": True}, "batch_invariant"),
     ],
@@ -281,12 +371,32 @@ def test_the_report_gives_the_fused_kernel_its_own_evidence():
 
 
 @torch.no_grad()
-def test_a_dynamic_length_is_not_made_static():
+def test_one_fused_graph_serves_a_range_of_counts():
     model = block(mlp)
     found = lower(model, X, dynamic=True, fusions="all")
-    longer = torch.randn(1, 40, K)
-    assert relative_error(found.run(longer), model(longer)) < 1e-5
-    assert len(found.graphs) == 1 and "dynamic" in str(found.reports[0])
+    for tokens, graphs in ((3, 1), (64, 1), (65, 2), (300, 2), (17, 2)):
+        x = torch.randn(1, tokens, K)
+        assert relative_error(found.run(x), model(x)) < 1e-5 and len(found.graphs) == graphs
+    assert [bool(report.to_dict()["fused"]) for report in found.reports] == [True, False]
+
+
+@torch.no_grad()
+def test_a_count_gets_no_guard_for_a_linear_that_stays_alone():
+    found = lower(block(lambda m, x: m.a(x)), X, dynamic=True, fusions="all")
+    found.run(torch.randn(1, 300, K))
+    assert len(found.graphs) == 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("most", "is_fused"), [(64, True), (65, False)])
+def test_a_declared_range_is_kept(most, is_fused):
+    x, shapes = X.clone(), {"args": ({1: torch.export.Dim("tokens", max=most)},)}
+    exported = check(block(mlp), x, tracer="export", dynamic=shapes, fusions="all")
+    assert exported.run(torch.randn(1, 0, K)).shape == (1, 0, K)
+    torch._dynamo.mark_dynamic(x, 1, min=2, max=most)
+    for found in (exported, check(block(mlp), x, fusions="all")):
+        assert bool(fused(found)) == is_fused
+        assert is_fused or "dynamic, and may pass 64" in str(found.reports[0])
 
 
 @both_tracers

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from fp4pass.kernels import reference
-from fp4pass.kernels.launchers import stream
-from fp4pass.kernels.operands import Fused, Norm
+from fp4pass.kernels.launchers import fused
+from fp4pass.kernels.operands import Fused, Norm, Projection
 from fp4pass.kernels.tiling import tile_scales
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.ops import fused_linear
@@ -20,8 +20,8 @@ BF16, FP16 = torch.bfloat16, torch.float16
 @pytest.fixture(
     params=[
         pytest.param(Kernel(Emulated, "cpu", BF16), id="emulated", marks=emulator.needs_gcc),
-        pytest.param(Kernel(stream, "cuda", BF16), id="bf16", marks=pytest.mark.gpu),
-        pytest.param(Kernel(stream, "cuda", FP16), id="fp16", marks=pytest.mark.gpu),
+        pytest.param(Kernel(fused, "cuda", BF16), id="bf16", marks=pytest.mark.gpu),
+        pytest.param(Kernel(fused, "cuda", FP16), id="fp16", marks=pytest.mark.gpu),
     ]
 )
 def kernel(request):
@@ -49,6 +49,7 @@ def check(kernel, x, layer):
     for actual, expected in zip(
         run(kernel, x, layer), fused_linear.definition(x, layer), strict=True
     ):
+        assert actual.dtype == expected.dtype
         assert relative_error(actual, expected) < kernel.rounding / 2
 
 
@@ -68,12 +69,23 @@ def test_the_definition():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_each_output_has_its_own_weight_scales_and_bias(kernel, format):
+@pytest.mark.parametrize("tokens", [3, 21])
+def test_each_output_has_its_own_weight_scales_and_bias(kernel, format, tokens):
     """No width is a whole group of rows, and 576 ends in half a chunk."""
-    check(kernel, torch.randn(3, 576), Fused(weights(format, 576, 141, 3, 37), norm(kernel, 576)))
+    layer = Fused(weights(format, 576, 141, 3, 37), norm(kernel, 576))
+    check(kernel, torch.randn(tokens, 576), layer)
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 9, 16])
+@pytest.mark.parametrize("tokens", [1, 3, 12, 40])
+@pytest.mark.parametrize("wide", [False, True])
+def test_plain_weights_and_a_kept_input(kernel, tokens, wide):
+    router, gate = (halves(n, 328).to(kernel.dtype) for n in (32, 1))
+    plain = [Projection.plain(router, halves(32).to(kernel.dtype)), Projection.plain(gate)]
+    layer = Fused(plain, norm(kernel, 328), keeps_input=True, wide=wide)
+    check(kernel, torch.randn(tokens, 328), layer)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 9, 16, 17, 64])
 def test_token_counts(kernel, tokens):
     layer = Fused(
         weights("nvfp4", 256, 300, 300), None, "silu", halves(tokens, 300).to(kernel.dtype)
@@ -88,7 +100,7 @@ def test_activations(kernel, activation, parts):
     check(kernel, torch.randn(2, 64), Fused(weights("nvfp4", 64, *[20] * parts), None, activation))
 
 
-@pytest.mark.parametrize(("tokens", "k"), [(1, 16), (4, 464), (1, 16384), (4, 4096)])
+@pytest.mark.parametrize(("tokens", "k"), [(1, 16), (4, 464), (1, 16384), (4, 4096), (2, 16400)])
 def test_norms(kernel, tokens, k):
     """Each token has its own size, and eps matters to the smallest."""
     x = torch.randn(tokens, k) * torch.tensor([0.1, 1, 30, 3000])[:tokens, None]

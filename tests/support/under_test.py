@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from fp4pass.kernels import reference
-from fp4pass.kernels.launchers import hopper, stream
+from fp4pass.kernels.launchers import fused, hopper, stream, tiled
 from fp4pass.kernels.triton import weight_only
 from fp4pass.lowering import plan
 from fp4pass.lowering.targets import ARCHS, arch_of
@@ -33,7 +33,7 @@ class Reference:
 class Emulated:
     linear = staticmethod(emulator.emulating()(stream.linear))
     experts = staticmethod(emulator.emulating()(stream.experts))
-    fused = staticmethod(emulator.emulating()(stream.fused))
+    fused = staticmethod(emulator.emulating()(fused.fused))
 
 
 class Arranged:
@@ -93,6 +93,8 @@ class Kernel:
             listed = format.bits == 4 and self.dtype in dtypes and k % 32 == 0 and n % 2 == 0
             assert hopper.fits(format, self.dtype, n, k, self.chip) == listed
             return listed
+        if self.module is tiled:
+            return k % (32 if format.bits == 4 else 16) == 0
         return self.module not in (stream, Emulated) or k % 8 == 0
 
     def skip_unless_it_takes(self, *weights):
@@ -117,6 +119,7 @@ def _params():
     chip = arch_of(torch.device("cuda")) if torch.cuda.is_available() else ARCHS["sm90"]
     kernels = [
         ("stream", stream, "bf16"),
+        ("tiled", tiled, "bf16"),
         ("hopper", hopper, "wgmma"),
         ("arranged", Arranged, "wgmma"),
         ("triton", weight_only, "fp16"),

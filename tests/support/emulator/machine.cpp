@@ -12,7 +12,7 @@
 #include <cstring>
 #include <vector>
 
-Index threadIdx, blockIdx;
+Index threadIdx, blockIdx, gridDim;
 
 // Bytes that a kernel may touch: the memory of one tensor.
 struct Range {
@@ -36,9 +36,11 @@ int round_parity;
 
 struct Copy {
   void* to;
+  int span, group;
   char bytes[16];
 };
 std::vector<Copy> copies[MOST_THREADS];
+int groups[MOST_THREADS];  // that each thread has ended
 
 struct Launch {
   void (*kernel)(const void*);
@@ -126,6 +128,7 @@ extern "C" const char* run(void (*kernel)(const void*), const void* arguments, i
   launch = {kernel, arguments, *shared, {}, tensors, tensor_count};
   dl_iterate_phdr(find_constants, constant);
   fault = nullptr;
+  gridDim.x = blocks;
   for (auto& left_by_a_fault : copies) left_by_a_fault.clear();
   while (started < threads) start(started++);
   for (blockIdx.x = 0; blockIdx.x < unsigned(blocks) && !fault; ++blockIdx.x) run_block(threads / 32);
@@ -142,16 +145,24 @@ const Post* exchange(const Post& mine) {
 
 void __syncthreads() { pause(Stop::barrier); }
 
-void start_copy(void* to, const void* from) {
-  check_access(to, 16, true);
-  if (from) check_access(from, 16, false);
-  Copy& copy = copies[threadIdx.x].emplace_back(Copy{to});
-  if (from) memcpy(copy.bytes, from, 16);
+void start_copy(void* to, const void* from, int size, int span) {
+  check_access(to, span, true);
+  if (size && (unsigned long)from % span) fail("a misaligned access");
+  for (int i = 0; i < size; ++i) check_access((const char*)from + i, 1, false);
+  Copy& copy = copies[threadIdx.x].emplace_back(Copy{to, span, groups[threadIdx.x]});
+  memcpy(copy.bytes, from, size);
+  memset(to, 0xFF, span);
 }
 
-void wait_for_copies() {
-  for (const Copy& copy : copies[threadIdx.x]) memcpy(copy.to, copy.bytes, 16);
-  copies[threadIdx.x].clear();
+void end_group_of_copies() { ++groups[threadIdx.x]; }
+
+void wait_for_copies(int latest_groups_left) {
+  auto& pending = copies[threadIdx.x];
+  auto copy = pending.begin();
+  for (; copy != pending.end() && copy->group < groups[threadIdx.x] - latest_groups_left; ++copy) {
+    memcpy(copy->to, copy->bytes, copy->span);
+  }
+  pending.erase(pending.begin(), copy);
 }
 
 float from_16_bits(unsigned short bits, bool fp16) {
@@ -185,7 +196,7 @@ void multiply_tile(float (&top)[2], float (&bottom)[2], const Post& mine, bool f
 void check_access(const void* address, unsigned long size, bool writes) {
   const char* at = (const char*)address;
   if (Range{stacks[threadIdx.x], stacks[threadIdx.x] + STACK_BYTES}.holds(at, size)) return;
-  const bool is_index = address == &threadIdx || address == &blockIdx;
+  const bool is_index = address == &threadIdx || address == &blockIdx || address == &gridDim;
   if (!writes && (is_index || launch.library.holds(at, size))) return;
   if (!writes && Range{(const char*)posts, (const char*)(posts + 2)}.holds(at, size)) return;
   bool allowed = launch.shared.holds(at, size);

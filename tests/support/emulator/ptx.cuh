@@ -8,6 +8,13 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 using uint4 = u32 __attribute__((vector_size(16)));
+using uint2 = u32 __attribute__((vector_size(8)));
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
 
 #define __host__
 #define __device__
@@ -25,10 +32,13 @@ using uint4 = u32 __attribute__((vector_size(16)));
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 template <class T> T min(T a, T b) { return a < b ? a : b; }
+inline int min(u32 a, int b) { return min<u32>(a, b); }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline u32 __vmaxu2(u32 a, u32 b) { return max<u16>(a, b) | u32(max<u16>(a >> 16, b >> 16)) << 16; }
 inline float rsqrtf(float value) { return 1 / __builtin_sqrtf(value); }
 
 inline u32 __shfl_sync(u32, u32 value, int lane, int width = 32) {
@@ -109,7 +119,25 @@ inline void stream_bytes(u32* to, const u8* from, int size) {
 inline void stream_16_bytes(u32* to, const u8* from) { stream_bytes(to, from, 16); }
 inline void stream_8_bytes(u32* to, const u8* from) { stream_bytes(to, from, 8); }
 
-inline void copy_16_bytes(uint4& to, const void* from, bool real) { start_copy(&to, real ? from : nullptr); }
+#ifdef SHARED_BYTES
+__shared__ __align__(128) u8 dynamic_bytes[SHARED_BYTES];
+template <typename Layout> Layout& dynamic_shared() { return *(Layout*)dynamic_bytes; }
+#endif
+
+inline void copy_16_bytes(uint4& to, const void* from, bool real) { start_copy(&to, from, 16 * real, 16); }
+inline void stream_to_shared(uint4& to, const void* from, bool real) { copy_16_bytes(to, from, real); }
+inline void copy_word(u32& to, const void* from, u32 size) { start_copy(&to, from, size, 4); }
+template <int LATEST> void wait_for_all_groups_but() { wait_for_copies(LATEST); }
+
+// Blocks run one after another, so a flag that is awaited is up, and the caches do not exist.
+inline void store_release(u64* to, u64 value) { *to = value; }
+inline u64 load_acquire(const u64* from) { return *from; }
+inline void __stcg(float4* to, float4 value) { *to = value; }
+inline float4 __ldcg(const float4* from) { return *from; }
+
+inline void prefetch_bytes(const u8* from, u32 size) {
+  if (size) check_access(from, 1, false), check_access(from + size - 1, 1, false);
+}
 
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {}
