@@ -7,7 +7,7 @@ SM100 has, and SM110 runs no binary built for either.
 import functools
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -40,6 +40,9 @@ GPUS = (
     _arch(120, "fp16 bf16 fp8 fp4 pdl", 99, (12, 8), 120),
     _arch(121, "fp16 bf16 fp8 fp4 pdl", 99, (12, 9), 120),
 )
+# A GPU newer than this table gets what has run on every GPU since Ampere: PTX that the driver
+# compiles, within the smallest shared memory of any of them.
+PORTABLE = Arch("portable", frozenset({"fp16", "bf16"}), 99 << 10, "compute_80")
 _BEFORE_TURING = tuple(Arch(f"sm{sm}") for sm in (50, 52, 53, 60, 61, 62, 70, 72))
 ARCHS = {arch.name: arch for arch in (CPU, *_BEFORE_TURING, *GPUS)}
 ARCHS["sm101"] = ARCHS["sm110"]  # Thor's number before CUDA 13
@@ -76,10 +79,7 @@ def arch_named(text: str) -> Arch:
         return CPU
     if number := re.fullmatch(r"(?:sm|compute)?([1-9][0-9]?)\.?([0-9])[af]?", key):
         name = f"sm{number[1]}{number[2]}"
-        # A GPU newer than this table gets what has run on every GPU since Ampere: PTX that the
-        # driver compiles, within the smallest shared memory of any of them.
-        portable = frozenset({"fp16", "bf16"})
-        return ARCHS.get(name) or Arch(name, portable, 99 << 10, "compute_80")
+        return ARCHS.get(name) or replace(PORTABLE, name=name)
     raise Error(
         f"unknown target {text!r}; give an architecture such as sm90, a product such as h100, "
         "rtx4090 or thor, or cpu"

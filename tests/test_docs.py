@@ -27,7 +27,7 @@ def test_example(name, capsys):
 
 def test_the_support_table_is_current():
     script = runpy.run_path(str(ROOT / "scripts/support_table.py"))
-    assert script["PAGE"].read_text() == script["page"](), "run python scripts/support_table.py"
+    assert script["PAGE"].read_text() == script["page"](), "run python -m scripts.support_table"
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

@@ -16,10 +16,12 @@ from torch import Tensor
 from fp4pass.bench.cases import Case, Contender, Layer
 from fp4pass.kernels import codec
 from fp4pass.kernels.chip import multiprocessors
-from fp4pass.kernels.operands import NVFP4, Projection
+from fp4pass.kernels.operands import NVFP4, Experts, Projection
 from fp4pass.lowering import layouts, providers
+from fp4pass.lowering.backends import direct
 from fp4pass.lowering.backends.marlin import TYPE_IDS
 from fp4pass.lowering.layouts.padding import pad_bytes, padded
+from fp4pass.lowering.targets import PORTABLE, arch_of
 
 Call = Callable[..., Tensor]
 
@@ -198,8 +200,20 @@ def deepgemm(layer: Layer, case: Case, tokens: Sequence[int]) -> Call | None:
     return call
 
 
+def portable(layer: Layer, case: Case, tokens: Sequence[int]) -> Call | None:
+    """On Hopper, `direct` as built for an unknown GPU, which stands in for the other GPUs."""
+    if not arch_of(torch.device(case.device)).has("wgmma"):
+        return None
+    weights = layer.projections()
+    if not case.experts:
+        return lambda x: direct.linear(x, weights[0], "16bit", PORTABLE)
+    block = Experts(None, None, weights[0], "silu").of(weights)
+    return lambda *inputs: direct.experts(*inputs, block, "16bit", PORTABLE)
+
+
 CONTENDERS: dict[str, Contender] = {
     "fp4pass": lambda layer, case, tokens: layer,
+    "portable": portable,
     "marlin": marlin,
     "humming": humming,
     "deepgemm": deepgemm,

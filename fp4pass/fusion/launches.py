@@ -26,7 +26,7 @@ from fp4pass.ops import extended_linear, fused_linear
 _MOST_LINEARS = 8  # in one launch, whose arguments must fit 4 KiB
 # Besides casts and reshapes, what recognition puts between a stored tensor and a linear.
 _MOVABLE = {"fx::get_attr", "getattr", "export::access_subclass_inner_tensor", "view", "permute"}
-_MOVABLE |= {"slice", "expand", "full", "mul", "div", "reciprocal"}
+_MOVABLE |= {"slice", "expand", "full", "mul", "div", "reciprocal", "nan_to_num"}
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def _extended(flow: Flow, found: Epilogue, user: Node, weight: Weight) -> Epilog
     scalable = weight.format in (NVFP4, FP8_TENSOR) and not weight.has_global_scale
     if not (scalable and (name == "mul" or divides)) or flow.needs_gradient(operand, user):
         return None
-    factor = Factor(operand, -1 if divides else 1, per_row=not nodes.is_scalar(operand))
+    factor = Factor(operand, -1 if divides else 1, not nodes.is_scalar(operand), is_late=True)
     return replace(found, factors=(*found.factors, factor))
 
 

@@ -64,10 +64,10 @@ def read(node: Node, flow: Flow) -> Rewrite:
 
     def parts(build: Builder) -> Parts:
         data = build.bitcast(build.contiguous(_transposed(build, b.data)), format.data_dtype)
-        factors = [Factor(scale) for scale in (*a.global_scales, *b.global_scales)]
+        factors = [Factor(scale, is_late=True) for scale in (*a.global_scales, *b.global_scales)]
         scale = input_scale = None
         if format == FP8_TENSOR:
-            factors.append(Factor(b.scale, per_row=numel(b.scale) > 1))
+            factors.append(Factor(b.scale, per_row=numel(b.scale) > 1, is_late=True))
         elif format == FP8_BLOCK:
             scale = build.contiguous(_transposed(build, b.scale))
         else:
@@ -79,7 +79,7 @@ def read(node: Node, flow: Flow) -> Rewrite:
             if quantizer.power < 0:
                 input_scale = build(aten.reciprocal.default, build.cast(input_scale, torch.float32))
             if format == NVFP4:  # the op multiplies by the input's scale; `_scaled_mm` does not
-                factors.append(Factor(quantizer.scale, -quantizer.power))
+                factors.append(Factor(quantizer.scale, -quantizer.power, is_late=True))
         elif quantizer and format == NVFP4:
             input_scale = build.full((), 1.0)
         return Parts(data, scale, tuple(factors), input_scale=input_scale)

@@ -1,6 +1,7 @@
 """A recognised weight, whatever it was recognised from, and its operands for the canonical ops."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from fp4pass.kernels.operands import FP8_CHANNEL, FP8_TENSOR, Format
 from fp4pass.recognise.matmuls import Matmul
 
 aten = torch.ops.aten
+_DIVISIONS = {"div", "truediv", "__rtruediv__", "__rdiv__", "reciprocal"}
 
 
 class Factor(NamedTuple):
@@ -25,6 +27,13 @@ class Factor(NamedTuple):
     node: Node
     power: int = 1
     per_row: bool = False
+    is_late: bool = False  # the source applies it after the matmul
+
+    @property
+    def divides(self) -> bool:
+        """Whether finite tensors can make it infinite by a division, its own or an earlier one."""
+        makers = map(nodes.op_name, nodes.nearby(self.node, 16))
+        return self.power < 0 or not _DIVISIONS.isdisjoint(makers)
 
 
 @dataclass(frozen=True)
@@ -82,16 +91,31 @@ def operands(
 
 
 def _product(build: Builder, parts: Parts, shape: tuple[int, ...]) -> Node | None:
-    """Multiply the factors into a float32 scale of `shape`. A lone float32 one is only viewed."""
-    product = None
+    """Multiply the factors into a float32 scale of `shape`. A lone float32 one is only viewed.
+
+    The kernels scale the finished sum, so an infinite scale gives an infinity. Where the source
+    divided the weights by zero it summed infinities of both signs, so that scale becomes NaN.
+    """
     is_wide = any(nodes.dtype_of(factor.node) == torch.float64 for factor in parts.factors)
-    for node, power, _ in sorted(parts.factors, key=lambda factor: -factor.power):
-        node = _spread(build, build.cast(node, torch.float64 if is_wide else torch.float32), shape)
-        for _ in range(abs(power)):
-            if product is None:
-                product = node if power > 0 else build(aten.reciprocal.default, node)
-            else:
-                product = build(aten.mul.Tensor if power > 0 else aten.div.Tensor, product, node)
+
+    def times(product: Node | None, factors: list[Factor]) -> Node | None:
+        for factor in sorted(factors, key=lambda factor: -factor.power):
+            node = build.cast(factor.node, torch.float64 if is_wide else torch.float32)
+            node, multiplies = _spread(build, node, shape), factor.power > 0
+            for _ in range(abs(factor.power)):
+                if product is None:
+                    product = node if multiplies else build(aten.reciprocal.default, node)
+                else:
+                    product = build(
+                        aten.mul.Tensor if multiplies else aten.div.Tensor, product, node
+                    )
+        return product
+
+    early = [factor for factor in parts.factors if not factor.is_late]
+    product = times(None, early)
+    if any(factor.divides for factor in early):
+        product = build(aten.nan_to_num.default, product, math.nan, math.nan, math.nan)
+    product = times(product, [factor for factor in parts.factors if factor.is_late])
     if product is None:
         return build.full(shape, parts.gain) if parts.scale is None or parts.gain != 1 else None
     product = product if parts.gain == 1 else build(aten.mul.Tensor, product, parts.gain)

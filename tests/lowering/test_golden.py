@@ -55,7 +55,7 @@ def test_linear_nvfp4():
         linear("nvfp4"),
         """\
 %0 = lowered_linear(x, weight, weight_scale, weight_scale_2, input_scale, bias, nvfp4,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit)
     sm100, 1:direct/16bit 17:triton/nvfp4 128:cutlass/nvfp4/tiled)
     sm110, 1:direct/16bit 17:triton/nvfp4 128:cutlass/nvfp4/tiled)
@@ -68,7 +68,7 @@ def test_linear_mxfp4():
         linear("mxfp4"),
         """\
 %0 = lowered_linear(x, weight, weight_scale, None, None, bias, mxfp4,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit)
     sm100, 1:direct/16bit 17:triton/mxfp4 128:cublas/mxfp4/tiled)
     sm110, 1:direct/16bit 17:triton/mxfp4)
@@ -81,8 +81,8 @@ def test_linear_mxfp8():
         linear("mxfp8"),
         """\
 %0 = lowered_linear(x, weight, weight_scale, None, None, bias, mxfp8,
-    sm80, 1:direct/16bit 17:triton/16bit)
-    sm90, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
+    sm90, 1:direct/16bit)
     sm100, 1:direct/16bit 17:triton/mxfp8 128:cublas/mxfp8/tiled)
     sm110, 1:direct/16bit 17:triton/mxfp8)
     sm120, 1:direct/16bit 17:triton/mxfp8 128:cublas/mxfp8/tiled)""",
@@ -94,7 +94,7 @@ def test_linear_fp8_tensor():
         linear("fp8_tensor"),
         """\
 %0 = lowered_linear(x, weight, weight_scale, None, input_scale, bias, fp8_tensor,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit 17:cublas/fp8_tensor)
     sm100, 1:direct/16bit 17:cublas/fp8_tensor)
     sm110, 1:direct/16bit 17:cublas/fp8_tensor)
@@ -107,7 +107,7 @@ def test_linear_fp8_channel():
         linear("fp8_channel"),
         """\
 %0 = lowered_linear(x, weight, weight_scale, None, None, bias, fp8_channel,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit 17:cublas/fp8_token)
     sm100, 1:direct/16bit 17:cublas/fp8_token)
     sm110, 1:direct/16bit 17:triton/fp8_token)
@@ -120,7 +120,7 @@ def test_linear_fp8_block():
         linear("fp8_block"),
         """\
 %0 = lowered_linear(x, weight, weight_scale, None, None, bias, fp8_block,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit 17:deepgemm/fp8_group)
     sm100, 1:direct/16bit 17:triton/fp8_group)
     sm110, 1:direct/16bit 17:triton/fp8_group)
@@ -133,11 +133,11 @@ def test_experts_nvfp4():
         experts("nvfp4"),
         """\
 %0 = lowered_experts(x, args_1, args_2, gate_proj_weight, gate_proj_weight_scale, gate_proj_weight_scale_2, gate_proj_input_scale, None, up_proj_weight, up_proj_weight_scale, up_proj_weight_scale_2, up_proj_input_scale, None, down_proj_weight, down_proj_weight_scale, down_proj_weight_scale_2, down_proj_input_scale, None, silu, nvfp4,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit)
-    sm100, 1:direct/16bit 17:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass)
-    sm110, 1:direct/16bit 17:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass)
-    sm120, 1:direct/16bit 17:triton/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass)""",
+    sm100, 1:direct/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass)
+    sm110, 1:direct/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass)
+    sm120, 1:direct/16bit 68:triton/nvfp4 512:cutlass/nvfp4/cutlass)""",
     )
 
 
@@ -146,11 +146,11 @@ def test_experts_mxfp4():
         experts("mxfp4"),
         """\
 %0 = lowered_experts(x, args_1, args_2, gate_proj_weight, gate_proj_weight_scale, None, None, None, up_proj_weight, up_proj_weight_scale, None, None, None, down_proj_weight, down_proj_weight_scale, None, None, None, silu, mxfp4,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit)
-    sm100, 1:direct/16bit 17:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass)
-    sm110, 1:direct/16bit 17:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass)
-    sm120, 1:direct/16bit 17:triton/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass)""",
+    sm100, 1:direct/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass)
+    sm110, 1:direct/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass)
+    sm120, 1:direct/16bit 68:triton/mxfp4 512:cutlass/mxfp8/cutlass)""",
     )
 
 
@@ -159,11 +159,11 @@ def test_experts_mxfp8():
         experts("mxfp8"),
         """\
 %0 = lowered_experts(x, args_1, args_2, gate_proj_weight, gate_proj_weight_scale, None, None, None, up_proj_weight, up_proj_weight_scale, None, None, None, down_proj_weight, down_proj_weight_scale, None, None, None, silu, mxfp8,
-    sm80, 1:direct/16bit 17:triton/16bit)
-    sm90, 1:direct/16bit 17:triton/16bit)
-    sm100, 1:direct/16bit 17:triton/16bit 68:triton/mxfp8)
-    sm110, 1:direct/16bit 17:triton/16bit 68:triton/mxfp8)
-    sm120, 1:direct/16bit 17:triton/16bit 68:triton/mxfp8)""",
+    sm80, 1:direct/16bit)
+    sm90, 1:direct/16bit)
+    sm100, 1:direct/16bit 68:triton/mxfp8)
+    sm110, 1:direct/16bit 68:triton/mxfp8)
+    sm120, 1:direct/16bit 68:triton/mxfp8)""",
     )
 
 
@@ -172,11 +172,11 @@ def test_experts_fp8_tensor():
         experts("fp8_tensor"),
         """\
 %0 = lowered_experts(x, args_1, args_2, gate_proj_weight, gate_proj_weight_scale, None, gate_proj_input_scale, None, up_proj_weight, up_proj_weight_scale, None, up_proj_input_scale, None, down_proj_weight, down_proj_weight_scale, None, down_proj_input_scale, None, silu, fp8_tensor,
-    sm80, 1:direct/16bit 17:triton/16bit)
-    sm90, 1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor)
-    sm100, 1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor)
-    sm110, 1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor)
-    sm120, 1:direct/16bit 17:triton/16bit 68:triton/fp8_tensor)""",
+    sm80, 1:direct/16bit)
+    sm90, 1:direct/16bit 68:triton/fp8_tensor)
+    sm100, 1:direct/16bit 68:triton/fp8_tensor)
+    sm110, 1:direct/16bit 68:triton/fp8_tensor)
+    sm120, 1:direct/16bit 68:triton/fp8_tensor)""",
     )
 
 
@@ -185,11 +185,11 @@ def test_experts_fp8_channel():
         experts("fp8_channel"),
         """\
 %0 = lowered_experts(x, args_1, args_2, gate_proj_weight, gate_proj_weight_scale, None, None, None, up_proj_weight, up_proj_weight_scale, None, None, None, down_proj_weight, down_proj_weight_scale, None, None, None, silu, fp8_channel,
-    sm80, 1:direct/16bit 17:triton/16bit)
+    sm80, 1:direct/16bit)
     sm90, 1:direct/16bit 17:cublas/fp8_token)
-    sm100, 1:direct/16bit 17:triton/16bit 68:triton/fp8_token)
-    sm110, 1:direct/16bit 17:triton/16bit 68:triton/fp8_token)
-    sm120, 1:direct/16bit 17:triton/16bit 68:triton/fp8_token)""",
+    sm100, 1:direct/16bit 68:triton/fp8_token)
+    sm110, 1:direct/16bit 68:triton/fp8_token)
+    sm120, 1:direct/16bit 68:triton/fp8_token)""",
     )
 
 
@@ -198,11 +198,11 @@ def test_experts_fp8_block():
         experts("fp8_block"),
         """\
 %0 = lowered_experts(x, args_1, args_2, gate_proj_weight, gate_proj_weight_scale, None, None, None, up_proj_weight, up_proj_weight_scale, None, None, None, down_proj_weight, down_proj_weight_scale, None, None, None, silu, fp8_block,
-    sm80, 1:direct/16bit 17:triton/16bit)
-    sm90, 1:direct/16bit 17:triton/16bit 68:triton/fp8_group 128:deepgemm/fp8_group)
-    sm100, 1:direct/16bit 17:triton/16bit 68:triton/fp8_group)
-    sm110, 1:direct/16bit 17:triton/16bit 68:triton/fp8_group)
-    sm120, 1:direct/16bit 17:triton/16bit 68:triton/fp8_group)""",
+    sm80, 1:direct/16bit)
+    sm90, 1:direct/16bit 68:triton/fp8_group 128:deepgemm/fp8_group)
+    sm100, 1:direct/16bit 68:triton/fp8_group)
+    sm110, 1:direct/16bit 68:triton/fp8_group)
+    sm120, 1:direct/16bit 68:triton/fp8_group)""",
     )
 
 

@@ -67,6 +67,15 @@ def test_an_infinite_factor_after_the_matmul_gives_infinities(tail, value, shape
 
 
 @both_tracers
+@pytest.mark.parametrize("scaled", [lambda w, zero: w / zero, lambda w, zero: w * (2 / zero)])
+def test_weights_that_are_divided_by_zero_give_nan(scaled, tracer):
+    data, zero = torch.randn(64, 64).to(E4M3), torch.tensor(0.0)
+    model = Module(lambda m, x: F.linear(x, scaled(m.data.float(), m.zero)), data=data, zero=zero)
+    found, actual, expected = both_ways(model, torch.randn(2, 64), tracer=tracer)
+    assert len(found.layers) == 1 and expected.isnan().all() and actual.isnan().all()
+
+
+@both_tracers
 def test_float64_factors_are_multiplied_in_float64(tracer):
     large, small = torch.tensor([1e60, 1e-60], dtype=torch.float64).unbind()
     model = Module(
