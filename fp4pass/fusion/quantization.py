@@ -97,7 +97,7 @@ def _offer(flow: Flow, linear: Lowered) -> Offer | Refusal:
         return str(reason)
     if step.batch:
         return matching.BATCH_INVARIANT
-    if problem.layout != layouts.CHECKPOINT:
+    if problem.layout not in layouts.SHARED:
         return f"the weights are in the {problem.layout} layout"
     if problem.scales_by_batch(scheme):
         return f"{scheme} activations have no static scale"
@@ -123,7 +123,9 @@ def _sharing_one_input(group: list[Lowered], offers: dict[Node, Offer]) -> Match
 
         def emit(build: Builder) -> Node:
             if not quantized:
-                quantized[False] = _quantize(build, source)
+                data, scale = _quantize(build, source)
+                # Inductor would otherwise write a copy of the data for each linear.
+                quantized[False] = _stored(build, data) if len(group) > 1 else data, scale
             if by_columns not in quantized:
                 data, scale = quantized[False]
                 quantized[True] = data, _by_columns(build, scale)
@@ -146,7 +148,12 @@ def _quantize(build: Builder, source: _Input) -> tuple[Node, Node]:
 
     Groups are not flattened again, since Inductor may give such a view a kernel of its own.
     """
-    x = build.contiguous(build.cast(source.x, torch.float32))
+    x = source.x
+    if source.scheme == "fp8_token" and nodes.op_name(x) == "cat":
+        # Inductor would compute the parts twice, and split the search for a row's largest value
+        # over two more kernels. Stored, they are computed once, in the kernel that quantizes them.
+        x = _stored(build, x)
+    x = build.contiguous(build.cast(x, torch.float32))
     static = source.static and build.reshape(source.static)
     width = codec.FP8_SCHEMES[source.scheme]
     if width is None:
@@ -154,6 +161,18 @@ def _quantize(build: Builder, source: _Input) -> tuple[Node, Node]:
     groups = build(aten.unflatten.int, x, -1, [nodes.shape_of(x)[-1] // width, width])
     data, scale = _inline(build, _definition(source.scheme), groups, static)
     return data, build(aten.squeeze.dim, scale, -1)
+
+
+def _stored(build: Builder, x: Node) -> Node:
+    """`x` again, in a form that Inductor must write to memory, once. A dynamic size stays as it is.
+
+    Inductor drops the clone. It keeps `as_strided` right where strides differ from those traced.
+    """
+    if torch_private.symbols(nodes.value(x)):
+        return x
+    dense = build(aten.clone.default, x, memory_format=torch.contiguous_format)
+    traced = nodes.value(dense)
+    return build(aten.as_strided.default, dense, list(traced.shape), list(traced.stride()))
 
 
 def _by_columns(build: Builder, scale: Node) -> Node:
