@@ -24,7 +24,8 @@ from transformers import AutoTokenizer, DynamicCache
 
 import fp4pass
 from fp4pass.generation.caching import cache_keyword
-from fp4pass.kernels import codec
+from fp4pass.kernels import codec, widening
+from fp4pass.kernels.operands import NVFP4
 from fp4pass.lowering.formats import FORMATS
 
 CHAPTERS = ("objects", "execmodel", "customization")
@@ -68,6 +69,20 @@ def quality(model: Module, original: Module, ids: Tensor, expected: list[Tensor]
     )
 
 
+def widened(model: Module) -> Module:
+    """Make the reference compute what `activations="fp8"` does for many tokens on Hopper."""
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, fp4pass.QuantLinear):
+            weight = layer.projection()
+            if weight.format == NVFP4:
+                weight = widening.round_to_fp8(weight)
+            stored = fp4pass.QuantWeight(
+                weight.data, weight.scale, weight.format.name, input_scheme="fp8_token"
+            )
+            model.set_submodule(name, fp4pass.QuantLinear(stored, weight.bias))
+    return fp4pass.prepack(model, activations="checkpoint")
+
+
 def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct", *checkpoints: str) -> None:
     original = fp4pass.load(source, dtype=DTYPE)
     text = "\n".join(topics[chapter] for chapter in CHAPTERS)
@@ -91,13 +106,9 @@ def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct", *checkpoints: str)
             line += f"  {backend}, {CHUNK if by_chunks else LENGTH} tokens {value:.3f}"
         print(line, flush=True)
 
-    model = fp4pass.quantize(copy.deepcopy(original), "mxfp4")
-    for layer in model.modules():
-        if isinstance(layer, fp4pass.QuantLinear):
-            layer.input_scheme = "fp8_token"
-    fp4pass.prepack(model, allowed_backends=["reference"], activations="checkpoint")
-    value = perplexity(predictions(model, ids), ids)
-    print(f"mxfp4 with FP8 activations  reference {value:.3f}")
+    for format in ("nvfp4", "mxfp4"):
+        model = widened(fp4pass.quantize(copy.deepcopy(original), format))
+        print(f"{format} with FP8 activations  {quality(model, original, ids, expected)}")
 
 
 if __name__ == "__main__":

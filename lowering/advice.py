@@ -27,7 +27,10 @@ def best_layout(problem: Problem, target: Target, activations: str, allowed: All
 
 @functools.cache
 def advise(problem: Problem, target: Target, activations: str, allowed: Allowed) -> Choice:
-    """The choice, with a hint for each thing that would unlock a faster kernel."""
+    """The choice, with a hint for each thing that would unlock a faster kernel.
+
+    Another hint says where the weights are rounded.
+    """
     choice = choose(problem, target, activations, allowed)
 
     def packed_steps(target: Target, activations: str) -> tuple[Step, ...]:
@@ -58,4 +61,10 @@ def advise(problem: Problem, target: Target, activations: str, allowed: Allowed)
             f"activations='fp8' would give {layers} the {step.backend} kernel "
             f"from {step.min_tokens} tokens, at some cost in accuracy"
         )
+    hints += [
+        f"from {step.min_tokens} tokens, {step.backend} rounds the weights of {layers} to FP8, "
+        "an error of about 1.5%; activations='auto' keeps them exact"
+        for step in choice.steps
+        if step.rounds_weights
+    ]
     return dataclasses.replace(choice, hints=tuple(hints))

@@ -29,6 +29,7 @@ class Step:
     layout: str | None
     batch: int | None = None  # if set, tokens go through the kernel exactly this many at a time
     kernels: tuple[tuple[int, str], ...] = ()  # the backend's own, as its offer lists them
+    rounds_weights: bool = False
 
     @property
     def precision(self) -> str:
@@ -165,16 +166,22 @@ def _fast_from(offer: Offer, layout: str) -> float:
     return max(offer.min_tokens, offer.converts_from)
 
 
+def _is_meant_for(offer: Offer, tokens: int) -> bool:
+    least = offer.min_tokens if offer.rounds_weights else 1
+    return least <= tokens <= (offer.max_tokens or math.inf)
+
+
 def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) -> tuple[Step, ...]:
     """The best candidate for each range of token counts.
 
     With `strict_order`, the user's order of backends holds even where a later one would be faster.
     In either case a kernel made for few tokens gives way above its range, if there is another, and
-    a weight-only one that says so gives way to FP8 or FP4 tensor cores.
+    one that rounds the weights below its range. One that is outpaced gives way to narrower types.
     """
 
     def best(tokens: int) -> _Candidate:
-        roomy = [c for c in candidates if tokens <= (c.offer.max_tokens or math.inf)] or candidates
+        roomy = [c for c in candidates if _is_meant_for(c.offer, tokens)]
+        roomy = roomy or [c for c in candidates if not c.offer.rounds_weights] or candidates
         if any(c.is_native and c.fast_from <= tokens for c in roomy):
             roomy = [c for c in roomy if tokens < (c.offer.outpaced_from or math.inf)]
         if strict_order:
@@ -192,5 +199,6 @@ def _steps(candidates: list[_Candidate], strict_order: bool, invariant: bool) ->
         if not steps or (steps[-1].backend, steps[-1].scheme) != (name, scheme):
             batch = offer.invariant_batch if invariant else None
             kernels = offer.kernels[:1] if invariant else offer.kernels
-            steps.append(Step(tokens, name, scheme, offer.evidence, offer.layout, batch, kernels))
+            step = Step(tokens, name, scheme, offer.evidence, offer.layout, batch, kernels)
+            steps.append(dataclasses.replace(step, rounds_weights=offer.rounds_weights))
     return tuple(steps)

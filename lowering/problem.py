@@ -123,6 +123,8 @@ class Offer:
     # It makes FP8 of FP4 weights for the call. From `min_tokens` on that beats any weight-only
     # kernel, but it may round a weight, so only activations="fp8" permits it.
     widens: bool = False
+    # Widening rounds ordinary weights too, as kernels/widening.py defines. The report says so.
+    rounds_weights: bool = False
     by_columns: bool = False  # it reads the block scales of an FP8 input in column-major order
     kernels: tuple[tuple[int, str], ...] = ()  # if it has several: each one's first tokens and name
     # How it is less precise than the op's definition. It then serves only where it is named.

@@ -29,6 +29,17 @@ def listed(monkeypatch):
     return on
 
 
+def test_a_kernel_that_rounds_the_weights_is_held_to_that_rounding(listed):
+    """The reference keeps them exact, so it must fail."""
+    checks = [c for c in listed("sm90") if c.offer.rounds_weights and not c.in_graph]
+    assert [(c.op.name, c.format) for c in checks] == [("linear", "nvfp4"), ("experts", "nvfp4")]
+    for check in checks:
+        operands = check.sample.calls[0]
+        (exact,) = check._outputs(doctor._widened(operands), "reference", check.offer)
+        (rounded,) = check._defined(doctor._widened(operands))
+        assert check.bound < relative_error(exact, rounded) < 3 * check.bound
+
+
 def kinds(checks):
     return {(c.backend, c.op.name, c.format, c.case, c.in_graph) for c in checks}
 

@@ -11,13 +11,14 @@ from torch import Tensor, fx
 from fp4pass import torch_private
 from fp4pass.doctor.cases import cases
 from fp4pass.generation.cuda_graphs import Recorder
+from fp4pass.kernels import widening
 from fp4pass.lowering import providers, warm_up
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.formats import INPUT_SCHEMES
 from fp4pass.lowering.problem import Offer, Problem
 from fp4pass.lowering.targets import CPU, Target, arch_of
 from fp4pass.ops import OPS
-from fp4pass.ops.op import Op, Sample
+from fp4pass.ops.op import LayerOp, Op, Sample
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -42,10 +43,9 @@ class Check:
 
     def error(self) -> float:
         """The largest relative error, against the definition in float32."""
-        exactly = Offer(self.offer.scheme, self.offer.evidence)
         by_shape: dict[tuple[int, torch.Size], list[Tensor]] = defaultdict(list)
         for operands in self.sample.calls:
-            exact = self._outputs(_widened(operands), "reference", exactly)
+            exact = self._defined(_widened(operands))
             with warm_up.untuned():
                 if self.in_graph:
                     actual = self._replayed(operands)
@@ -56,6 +56,16 @@ class Check:
                 by_shape[index, operands[0].shape].append(torch.stack(pair))
         pairs = (torch.cat(group, 1) for group in by_shape.values())
         return float(torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max())
+
+    def _defined(self, operands: Sequence[Any]) -> list[Tensor]:
+        """The definition's outputs, from weights that are rounded if the offer says so."""
+        scheme = self.offer.scheme
+        if not self.offer.rounds_weights:
+            return self._outputs(operands, "reference", Offer(scheme, self.offer.evidence))
+        assert isinstance(self.op, LayerOp)
+        call: Any = self.op.parse(operands)
+        *inputs, layer = call
+        return [self.op.definition(*inputs, widening.rounded_layer(layer), scheme).flatten()]
 
     def _outputs(self, operands: Sequence[Any], backend: str, offer: Offer) -> list[Tensor]:
         """The results, and then the operands that the op writes to, each flat in float32."""

@@ -16,7 +16,7 @@ from fp4pass.lowering.problem import Problem
 from fp4pass.ops import experts, linear
 from fp4pass.ops.op import Op, Sample
 
-# For the decode kernels, and past the last threshold: 1024, from which MXFP4 is widened.
+# For the decode kernels, and past the last threshold: 1024, from which FP4 is widened.
 _TOKEN_COUNTS = (8, 1100)
 _EXPERTS, _TOP_K = 8, 4
 

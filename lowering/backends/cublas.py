@@ -38,6 +38,7 @@ from fp4pass.lowering.targets import Arch, Target
 from fp4pass.lowering.toolchain import show
 
 _EXECUTED = ("sm90",)
+_WIDENING_EXECUTED: tuple[str, ...] = ()
 _BLACKWELL = "sm100 sm103 sm107 sm120 sm121"  # torch is not known to serve sm110 but per tensor
 _ROWS = f"sm89 sm90 {_BLACKWELL}"
 # (format, input scheme): the architectures
@@ -56,7 +57,7 @@ _RECIPES = {
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
     arch, format, scheme = target.arch, problem.format, problem.native_scheme()
-    if format == MXFP4 and arch.has("fp8") and not arch.has("fp4"):
+    if format.bits == 4 and arch.has("fp8") and not arch.has("fp4"):
         return _offers_as_fp8(problem, target)
     if refusal := refuse_dtype(problem.dtype, arch) or refuse_tensor_cores(format, arch):
         return refusal
@@ -87,7 +88,7 @@ def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
 
 
 def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
-    """Offer to convert ("widen") MXFP4 weights to FP8 on each call, for FP8 tensor cores.
+    """Offer to convert ("widen") FP4 weights to FP8 on each call, for FP8 tensor cores.
 
     That moves 1.5 bytes a weight, which pays off from about 1000 rows on Hopper.
     """
@@ -95,9 +96,15 @@ def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
         dataclasses.replace(problem, format=FP8_CHANNEL, input_scheme="fp8_token"), target
     )
     if isinstance(found, Refusal):
-        return f"would widen mxfp4 to fp8_channel, but {found}"
-    start = problem.tokens_for(1024)
-    return [Offer("fp8_token", evidence(target.arch, _EXECUTED), min_tokens=start, widens=True)]
+        return f"would widen {problem.format.name} to fp8_channel, but {found}"
+    offer = Offer(
+        "fp8_token",
+        evidence(target.arch, _WIDENING_EXECUTED),
+        min_tokens=problem.tokens_for(1024),
+        widens=True,
+        rounds_weights=problem.format == NVFP4,
+    )
+    return [offer]
 
 
 def _fp8_input_offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
@@ -105,7 +112,7 @@ def _fp8_input_offers(problem: Problem, target: Target) -> list[Offer] | Refusal
 
 
 def _for_scheme(weight: Projection, scheme: str, arch: Arch) -> Projection:
-    return widen(weight, arch) if (weight.format, scheme) == (MXFP4, "fp8_token") else weight
+    return widen(weight, arch) if (weight.format.bits, scheme) == (4, "fp8_token") else weight
 
 
 def _row_scales(weight: Projection) -> Tensor:

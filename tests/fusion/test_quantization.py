@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
 import fp4pass
-from fp4pass.kernels import codec
+from fp4pass.kernels import codec, reference, widening
 from fp4pass.kernels.operands import Fp8Input
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.targets import arch_of
@@ -77,9 +77,11 @@ def test_golden_token_scales():
 %6 = div(%0, %5)
 %7 = clamp(%6, -448.0, 448.0)
 %8 = _to_copy(%7, dtype=float8_e4m3fn)
-%9 = fp8_linear(%8, %5, a_weight, a_weight_scale, None, None, fp8_channel, fp8_token, bfloat16, sm90, cublas)
-%10 = fp8_linear(%8, %5, b_weight, b_weight_scale, None, b_bias, fp8_channel, fp8_token, bfloat16, sm90, cublas)
-return %9, %10""",
+%9 = clone(%8, memory_format=contiguous_format)
+%10 = as_strided(%9, [32, 256], [256, 1])
+%11 = fp8_linear(%10, %5, a_weight, a_weight_scale, None, None, fp8_channel, fp8_token, bfloat16, sm90, cublas)
+%12 = fp8_linear(%10, %5, b_weight, b_weight_scale, None, b_bias, fp8_channel, fp8_token, bfloat16, sm90, cublas)
+return %11, %12""",
     )
     assert "\nFused\na, b  quantization (" in str(found.reports[0])
 
@@ -128,12 +130,14 @@ def test_golden_group_scales():
 %16 = clamp(%15, -448.0, 448.0)
 %17 = _to_copy(%16, dtype=float8_e4m3fn)
 %18 = squeeze(%14, -1)
-%19 = permute(%18, [2, 0, 1])
-%20 = contiguous(%19)
-%21 = permute(%20, [1, 2, 0])
-%22 = fp8_linear(%17, %21, a_weight, a_weight_scale, None, None, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
-%23 = fp8_linear(%17, %21, b_weight, b_weight_scale, None, b_bias, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
-return %22, %23""",
+%19 = clone(%17, memory_format=contiguous_format)
+%20 = as_strided(%19, [2, 16, 2, 128], [4096, 256, 128, 1])
+%21 = permute(%18, [2, 0, 1])
+%22 = contiguous(%21)
+%23 = permute(%22, [1, 2, 0])
+%24 = fp8_linear(%20, %23, a_weight, a_weight_scale, None, None, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
+%25 = fp8_linear(%20, %23, b_weight, b_weight_scale, None, b_bias, fp8_block, fp8_group_ue8m0, bfloat16, sm90, deepgemm)
+return %24, %25""",
     )
 
 
@@ -162,6 +166,33 @@ def test_one_kernel_for_every_length_takes_a_dynamic_one(tracer):
         x = torch.randn(2, tokens, K)
         torch.testing.assert_close(found.run(x), model(x), rtol=0, atol=0)
     assert list(map(folded, found.reports)) == [["ab"]]
+
+
+def of_a_concatenation(m, x):
+    return both(m, torch.cat([x[..., :64], F.gelu(x[..., 64:])], -1))
+
+
+@both_tracers
+def test_a_concatenated_input_and_a_shared_result_are_stored(tracer):
+    found = check(pair("fp8_token", of_a_concatenation), X, tracer=tracer, **DECLARED)
+    assert found.ops.count("as_strided") == 2
+
+
+@torch.no_grad()
+def test_an_exported_program_takes_other_strides_than_it_was_traced_with():
+    model, x = pair("fp8_token"), torch.randn(K, 8).T
+    found = lower(model, x.contiguous(), tracer="export", **DECLARED)
+    torch.testing.assert_close(found.run(x), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["checkpoint", "tiled"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_widened_weights_share_a_quantization(format, layout):
+    model, x = pair("16bit", format=format), torch.zeros(1024, K, dtype=BF16)
+    for layer in (model.a, model.b):
+        layer.set_layout(layout)
+    found = exported(model, x, **SM90, activations="fp8")
+    assert folded(found.reports[0]) == ["ab"] and "lowered_linear" not in found.ops
 
 
 def written_through_a_view(m, x):
@@ -434,6 +465,30 @@ def test_no_quantization_kernel_of_ours_is_launched(backend, scheme, quantizatio
         errors.append(relative_error(out, exact))
     assert launches == [3, 0]
     assert errors[1] < 1.1 * errors[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@torch.no_grad()
+def test_nvfp4_is_widened_behind_a_concatenation(dtype, quantizations):
+    """Replayed from a CUDA graph. a's scales are tiled, and b has a bias."""
+
+    def function(m, x):
+        return both(m, torch.cat([x[..., :128], -x[..., 128:]], -1))
+
+    model = pair("fp8_token", function, format="nvfp4", k=640).to("cuda", dtype)
+    model.a.set_layout("tiled")
+    refusals.require("cublas", *model.b.problems(dtype), may_round_weights=True)
+    weights = [widening.round_to_fp8(layer.projection()) for layer in (model.a, model.b)]
+    options = {"activations": "fp8", "mode": "reduce-overhead"}
+    compiled = torch.compile(model, backend="fp4pass", fullgraph=True, options=options)
+    for _ in range(3):
+        x = without_ties(520, 640, dtype).cuda()
+        rows = torch.cat([x[..., :128], -x[..., 128:]], -1).flatten(0, 1).float()
+        for actual, weight in zip(compiled(x), weights, strict=True):
+            expected = reference.linear(rows, weight, "fp8_token")
+            assert relative_error(actual.flatten(0, 1), expected) < BOUND
+    assert not quantizations
 
 
 @pytest.mark.gpu

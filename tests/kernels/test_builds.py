@@ -169,10 +169,11 @@ def test_triton(arch, format, dtype):
 
 
 @pytest.mark.parametrize("name", ["sm89", "sm90"])
-def test_widening_moves_whole_vectors(name, launched, tmp_path):
-    widen.widen(projection(random_weight("mxfp4", 2, 16, 2880)), ARCHS[name])
+@pytest.mark.parametrize(("format", "bits"), [("mxfp4", 128), ("nvfp4", 64)])
+def test_widening_moves_whole_vectors(format, bits, name, launched, tmp_path):
+    widen.widen(projection(random_weight(format, 2, 16, 2880)), ARCHS[name])
     code, _ = disassemble(*launched, tmp_path)
-    assert "STG.E.128" in code and re.search(r"LDG\S*\.128", code) and "E4M3" in code
+    assert "STG.E.128" in code and re.search(rf"LDG\S*\.{bits}", code) and "E4M3" in code
 
 
 @pytest.mark.parametrize("arch", [a for a in GPUS if a.has("bf16")], ids=lambda arch: arch.name)

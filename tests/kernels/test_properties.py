@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from fp4pass.kernels import reference
+from fp4pass.kernels import reference, widening
 from fp4pass.kernels.operands import Experts
 from fp4pass.kernels.reference import ACTIVATIONS
 from fp4pass.lowering import emulation, plan
@@ -96,14 +96,16 @@ class Draw(random.Random):
         return ExpertsCall(self.rows(tokens, hidden, dtype), *routing, block)
 
 
-def check(run, call, scheme):
+def check(run, call, scheme, rounds_weights=False):
     """`run(call)` against the reference."""
     precision = INPUT_SCHEMES[scheme]
     bound = LINEAR_BOUND if isinstance(call, LinearCall) else EXPERTS_BOUNDS[precision]
     if isinstance(call, ExpertsCall) and precision == "fp4":
         exact = fp4_experts.check_hidden(run, call, scheme)
     else:
-        widened = call._replace(x=call.x.float())
+        x, *routing, layer = call
+        layer = widening.rounded_layer(layer) if rounds_weights else layer
+        widened = type(call)(x.float(), *routing, layer)
         exact = widened.run(f"1:reference/{scheme}", arch_of(call.x.device))
     error = float((run(call) - exact).abs().max() / exact.abs().max().clamp(min=0.5))
     assert error < bound, f"{scheme}, {len(call.x)} tokens, {call.problem('16bit')}"
@@ -131,7 +133,7 @@ def test_every_offer(backend, op, seed):
         call, offers = first_taken(draw, backend, target)
     assert offers
     for offer in offers:
-        check(running(backend, offer, target.arch), call, offer.scheme)
+        check(running(backend, offer, target.arch), call, offer.scheme, offer.rounds_weights)
 
 
 @emulator.needs_gcc

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp4pass
-from fp4pass.kernels import codec
+from fp4pass.kernels import codec, reference, widening
 from fp4pass.kernels.operands import Projection
 from fp4pass.kernels.tiling import tile_scales
 from fp4pass.lowering import warm_up
@@ -17,6 +17,7 @@ from fp4pass.lowering.targets import arch_of
 from fp4pass.state import QuantLayer
 from tests.support import refusals
 from tests.support.helpers import (
+    experts_block,
     projection,
     random_experts,
     random_routing,
@@ -116,21 +117,22 @@ def test_experts(backend, format, scheme, dtype):
     )
 
 
-@pytest.mark.parametrize("op", ["linear", "experts"])
-def test_mxfp4_widened_to_fp8(op, fp8_gpu):
+@pytest.mark.parametrize(("op", "dtype"), [("linear", BF16), ("linear", FP16), ("experts", BF16)])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_fp4_widened_to_fp8(format, op, dtype, fp8_gpu):
     if fp8_gpu.has("fp4"):
         pytest.skip("only a GPU without FP4 tensor cores widens")
-    module, routing = fp4pass.QuantLinear(random_weight("mxfp4", 384, 2880), torch.randn(384)), ()
+    module, routing = fp4pass.QuantLinear(random_weight(format, 384, 2880), torch.randn(384)), ()
     if op == "experts":
-        module, routing = random_experts("mxfp4", 6, 2880, 256), random_routing(150, 6, 2)
-    args = [torch.randn(150, 2880).bfloat16().cuda(), *(tensor.cuda() for tensor in routing)]
-    exact = copy.deepcopy(module).cuda()
-    for holder in exact.holders().values():
-        holder.input_scheme = "fp8_token"
-    fp4pass.prepack(exact, allowed_backends=["reference"], activations="checkpoint")
-    only_on("cublas", module.cuda().bfloat16(), activations="fp8")
-    bound = 0.006 if op == "linear" else 0.025
-    assert relative_error(module(*args), exact(args[0].float(), *args[1:])) < bound
+        module, routing = random_experts(format, 6, 2880, 256), random_routing(150, 6, 2)
+    module, routing = module.to("cuda", dtype), [tensor.cuda() for tensor in routing]
+    layer = module.projection() if op == "linear" else experts_block(module)
+    layer = widening.rounded_layer(layer) if format == "nvfp4" else layer
+    refusals.require("cublas", *module.problems(dtype), may_round_weights=True)
+    fp4pass.prepack(module, allowed_backends=["cublas"], activations="fp8")
+    x = torch.randn(150, 2880).to("cuda", dtype)
+    expected = getattr(reference, op)(x.float(), *routing, layer, "fp8_token")
+    assert relative_error(module(x, *routing), expected) < (0.006 if op == "linear" else 0.025)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

@@ -113,15 +113,40 @@ def problem(op, format, scheme="16bit", dtype=BF16, n=512, k=512):
 
 
 @pytest.mark.parametrize(("op", "start"), [("linear", 1024), ("experts", 4096)])
-def test_mxfp4_is_widened_for_prefill_only_if_fp8_is_asked_for(op, start):
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_fp4_is_widened_for_prefill_only_if_fp8_is_asked_for(format, op, start):
     def steps(declared, mode, allowed=None):
-        choice = choose(problem(op, "mxfp4", declared), Target(arch_named("sm90")), mode, allowed)
+        choice = choose(problem(op, format, declared), Target(arch_named("sm90")), mode, allowed)
         return [(step.min_tokens, step.backend, step.scheme) for step in choice.steps]
 
     assert steps("16bit", "fp8") == [(1, "direct", "16bit"), (start, "cublas", "fp8_token")]
     assert steps("16bit", "fp8", ("direct", "cublas")) == [(1, "direct", "16bit")]
-    assert steps("mxfp4", "auto") == [(1, "direct", "16bit")]
+    assert steps(format, "fp8") == steps("16bit", "fp8")
+    assert steps(format, "auto") == [(1, "direct", "16bit")]
     assert steps("fp8_token", "checkpoint") == [(1, "direct", "as_fp8_token")]
+
+
+@pytest.mark.parametrize("op", ["linear", "experts"])
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_the_report_says_where_weights_are_rounded(format, op):
+    def says_so(target, **options):
+        *_, report = explained(layer(op, format), target, **options)
+        return any("rounds the weights" in hint for hint in report.to_dict()["hints"])
+
+    assert says_so("sm90", activations="fp8") == (format == "nvfp4")
+    assert not says_so("sm90") and not says_so("sm90", activations="fp8", batch_invariant=True)
+    assert not says_so("sm80", activations="fp8") and not says_so("sm120", activations="fp8")
+
+
+@pytest.mark.parametrize("target", ["sm89", "sm90"])
+def test_nvfp4_is_rounded_for_few_tokens_only_if_no_other_backend_is_allowed(target):
+    def steps(*allowed):
+        choice = choose(problem("linear", "nvfp4"), Target(ARCHS[target]), "fp8", allowed)
+        return [(step.min_tokens, step.backend) for step in choice.steps]
+
+    assert steps("cublas", "direct") == [(1, "direct"), (1024, "cublas")]
+    assert steps("cublas", "triton") == [(1, "triton"), (1024, "cublas")]
+    assert steps("cublas") == [(1, "cublas")]
 
 
 def without(tools, missing):
@@ -166,7 +191,7 @@ def test_every_gpu_always_gets_a_packed_kernel_of_the_precision_asked_for(steps)
         assert bits[step.precision] >= least, case
         assert mode != "checkpoint" or emulation.scheme_of(step.scheme) == asked.input_scheme, case
         if not emulation.is_weight_only(step.scheme):
-            widened = (asked.format.name, step.scheme, mode) == ("mxfp4", "fp8_token", "fp8")
+            widened = (asked.format.bits, step.scheme, mode) == (4, "fp8_token", "fp8")
             needs = "fp8" if widened or asked.format.scale_dtype == torch.float32 else "fp4"
             assert target.arch.has(needs), case
         assert step.evidence != "executed" or target.arch.name == "sm90", case
@@ -186,7 +211,7 @@ def test_no_choice_is_one_that_the_support_matrix_forbids(steps):
     for target, asked, _, step in steps:
         native = not emulation.is_weight_only(step.scheme)
         kind = asked.format.name, f"w{asked.format.bits}a{step.precision[-1] if native else 16}"
-        if (asked.format.name, step.scheme) == ("mxfp4", "fp8_token"):  # widened first
+        if (asked.format.bits, step.scheme) == (4, "fp8_token"):  # widened first
             kind = "fp8_channel", "w8a8"
         sm, op = int(target.arch.name[2:]), "moe" if asked.op == "experts" else "linear"
         if step.backend in names:
@@ -231,6 +256,7 @@ def test_turing_sums_fp8_in_float16_only_if_marlin_is_named(op, format):
         ("fp8_tensor", "fp8_token", "", True),
         ("fp8_tensor", "fp8_tensor", "row", True),
         ("mxfp4", "16bit", "", True),
+        ("nvfp4", "nvfp4", "tensor", True),
         ("fp8_tensor", "fp8_tensor", "", False),
     ],
 )

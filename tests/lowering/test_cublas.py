@@ -14,7 +14,8 @@ from tests.support.helpers import projection, random_weight
 # Not native MXFP4, for which that check counts bytes along K where it should count elements.
 @pytest.mark.skipif(not torch.__version__.startswith("2.11"), reason="later ones check on the GPU")
 @pytest.mark.parametrize(
-    ("format", "scheme"), [("nvfp4", "nvfp4"), ("mxfp8", "mxfp8"), ("mxfp4", "fp8_token")]
+    ("format", "scheme"),
+    [("nvfp4", "nvfp4"), ("mxfp8", "mxfp8"), ("mxfp4", "fp8_token"), ("nvfp4", "fp8_token")],
 )
 def test_the_operands_pass_the_meta_kernel(format, scheme, monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: None)

@@ -32,6 +32,7 @@ KINDS = [
     ("fp8_channel", "fp8_tensor"),
     ("fp8_block", "fp8_group_ue8m0"),
     ("mxfp4", "fp8_token"),
+    ("nvfp4", "fp8_token"),
 ]
 SHAPES = [(256, 128), (192, 128), (16, 256), (200, 608), (256, 80), (32, 8), (64, 12)]
 EXPERTS = [("silu", True), ("swiglu_oss", True), ("relu2", False)]
@@ -68,19 +69,22 @@ def cases():
     }
 
 
+def is_listed(backend, problem, arch):
+    reasons = refusals.listed_reasons(backend, problem, Target(arch))
+    return reasons or refusals.only_rounds_weights(backend, problem, arch)
+
+
 @each_gpu
 def test_each_case_that_is_not_listed_gets_its_backend(arch, cases):
     for (_, backend, *_), problem in cases.items():
-        if not refusals.listed_reasons(backend, problem, Target(arch)):
+        if not is_listed(backend, problem, arch):
             steps = choose(problem, Target(arch), "checkpoint", (backend,)).steps
             assert {step.backend for step in steps} == {backend}
 
 
 def test_the_cases_that_hopper_refuses(cases):
     refused = {
-        case[:4]
-        for case, problem in cases.items()
-        if refusals.listed_reasons(case[1], problem, Target(ARCHS["sm90"]))
+        case[:4] for case, problem in cases.items() if is_listed(case[1], problem, ARCHS["sm90"])
     }
     assert refused == {
         *itertools.product(LAYERS, ["cutlass", "cublas"], ["nvfp4"], ["nvfp4"]),
@@ -95,8 +99,8 @@ def test_the_cases_that_hopper_refuses(cases):
     ("format", "answer", "message"),
     [
         ("fp8_channel", "would rather not", "is not listed"),
-        ("nvfp4", "refuses for another reason", "is not listed"),
-        ("nvfp4", [], "despite"),
+        ("mxfp8", "refuses for another reason", "is not listed"),
+        ("mxfp8", [], "despite"),
     ],
 )
 def test_an_answer_that_is_not_listed_fails(format, answer, message, monkeypatch):

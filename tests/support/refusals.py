@@ -60,15 +60,20 @@ def recipe(p):
 
 def is_row_wise(p):
     per_tensor = recipe(p) == ("fp8_tensor", "fp8_tensor") and not p.global_scale
-    return p.format.name in ("mxfp4", "fp8_tensor", "fp8_channel") and not per_tensor
+    return p.format.name in ("nvfp4", "mxfp4", "fp8_tensor", "fp8_channel") and not per_tensor
 
 
 def is_grouped_by_torch(p):
-    return recipe(p) == ("fp8_channel", "fp8_token") and p.dtype == BF16
+    return (recipe(p) == ("fp8_channel", "fp8_token") or p.format.bits == 4) and p.dtype == BF16
 
 
 def cublas_units(p):
-    return {"fp8_block": (128, 128), "nvfp4": (16, 32)}.get(p.format.name, (16, 16))
+    return (128, 128) if p.format.name == "fp8_block" else (16, 16)
+
+
+def only_rounds_weights(backend, problem, arch):
+    """Whether the backend's one way to run the layer is to round its weights to FP8."""
+    return (backend, problem.format.name) == ("cublas", "nvfp4") and not arch.has("fp4")
 
 
 def ungated_or_unknown(p):
@@ -103,17 +108,17 @@ REFUSALS = [
     Listed("deepgemm", "to powers of two", lambda p: p.input_scheme != "fp8_group_ue8m0", other_than("sm90")),
 
     Listed("cublas", "no FP8 tensor cores", formats(*FP8), lacking("fp8")),
-    Listed("cublas", NO_FP4, formats("nvfp4"), lacking("fp4")),
-    Listed("cublas", NO_FP4, formats("mxfp4"), lacking("fp8")),
+    Listed("cublas", NO_FP4, formats("nvfp4", "mxfp4"), lacking("fp8")),
     Listed("cublas", "block-scaled tensor cores", formats("mxfp8"), lacking("fp4")),
     Listed("cublas", NO_RECIPE, lambda p: recipe(p) != ("fp8_tensor", "fp8_tensor"), named("sm110")),
     Listed("cublas", NO_RECIPE, formats("fp8_block"), other_than("sm90")),
     Listed("cublas", NO_RECIPE, formats("mxfp4"), named("sm107", "sm120", "sm121")),
-    Listed("cublas", NO_RECIPE, lambda p: recipe(p) == ("mxfp4", "fp8_token"), named("sm100", "sm103")),
+    Listed("cublas", NO_RECIPE, lambda p: p.format.bits == 4 and p.input_scheme == "fp8_token", lambda arch: arch.has("fp4")),
     Listed("cublas", "mxfp4 only with bfloat16", lambda p: p.format.name == "mxfp4" and p.dtype != BF16, named("sm100", "sm103")),
     Listed("cublas", NOT_GROUPED, lambda p: p.op == "experts", other_than("sm90")),
-    Listed("cublas", NOT_GROUPED, lambda p: p.op == "experts" and not (is_grouped_by_torch(p) or (p.format.name, p.dtype) == ("mxfp4", BF16))),
+    Listed("cublas", NOT_GROUPED, lambda p: p.op == "experts" and not is_grouped_by_torch(p)),
     Listed("cublas", UNALIGNED, lambda p: misaligned(p, *cublas_units(p))),
+    Listed("cublas", UNALIGNED, lambda p: p.format.name == "nvfp4" and misaligned(p, 16, 32), lambda arch: arch.has("fp4")),
 
     Listed("marlin", "not known to run", gpus=lambda arch: arch not in GPUS),
     Listed("marlin", "only with bfloat16", lambda p: p.format.is_mx and p.dtype != BF16),
@@ -156,6 +161,8 @@ def offers_as_listed(backend, problem, target):
         assert is_listed, f"{backend} on {target.arch.name}: {answer!r} is not listed for {problem}"
     else:
         assert not reasons, f"{backend} on {target.arch.name} takes {problem}, despite {reasons}"
+        rounds = only_rounds_weights(backend, problem, target.arch)
+        assert all(offer.rounds_weights == rounds for offer in answer)
     return answer
 
 
@@ -166,9 +173,14 @@ def this_gpu(backend):
     return Target.of(arch_of(torch.device("cuda")))
 
 
-def require(backend, problem):
-    """The backend's offers on this GPU. A listed refusal ends the test as an expected failure."""
+def require(backend, problem, may_round_weights=False):
+    """The backend's offers on this GPU. A listed refusal ends the test as an expected failure.
+
+    So does an offer to round the weights, unless the test allows for that.
+    """
     answer = offers_as_listed(backend, problem, this_gpu(backend))
     if isinstance(answer, str):
         pytest.xfail(f"{backend}: {answer}")
+    if answer[0].rounds_weights and not may_round_weights:
+        pytest.xfail(f"{backend}: takes these weights only by rounding them")
     return answer

@@ -88,11 +88,12 @@ u32 narrow_pair(float low, float high) {
   return narrow<FP16>(low) | u32(narrow<FP16>(high)) << 16;
 }
 
-// For values that are not negative. It passes each midpoint, and a tie if that leads to an even code.
+// It passes each midpoint, and a tie if that leads to an even code.
 inline u32 narrow_to_e4m3(float low, float high) {
   const auto size = [](int code) { return code < 8 ? code / 512.f : (8 + code % 8 << code / 8) / 1024.f; };
   const auto nearest = [&](float value) {
-    u32 code = 0;
+    u32 code = value < 0 ? 0x80 : 0;
+    value = __builtin_fabsf(value);
     for (int next = 1; next < 0x7F; ++next) {
       const float midpoint = (size(next - 1) + size(next)) / 2;
       code += value > midpoint || (value == midpoint && next % 2 == 0);
