@@ -8,7 +8,7 @@ Every case compiles its repeated blocks, and is checked against its own weights 
 import argparse
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import diffusers
@@ -23,7 +23,7 @@ from fp4pass.preferences import Preferences
 from fp4pass.state import QuantLayer
 
 TEXT_TOKENS, UNTIMED, TIMED = 512, 3, 10
-MAX_ERROR = 0.15  # FP8 activations cost a few percent; a wrong weight costs about 1
+MAX_ERROR = 0.15  # FP8 activations cost a few percent; blocks that add nothing cost about 0.8
 # The weights' format, the compiler's backend, and the activations.
 CASES = {
     "bf16": ("bf16", "inductor", None),
@@ -45,17 +45,24 @@ def random_model(args: argparse.Namespace, format: str) -> Any:
             num_attention_heads=args.heads,
             guidance_embeds=True,
         )
-    model = model.bfloat16().to_empty(device=args.device).eval().requires_grad_(False)
-    for module in model.modules():
+    model = model.bfloat16().eval().requires_grad_(False)
+    # A layer at a time, so that a quantized model never takes the memory of a bf16 one.
+    for name in [name for name, _ in model.named_modules()]:
+        module = model.get_submodule(name).to_empty(device=args.device, recurse=False)
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()
-    if format == "bfl":
-        for name, module in list(model.named_modules()):
-            if isinstance(module, nn.Linear):
-                model.set_submodule(name, bfl_linear(module))
-    elif format != "bf16":
-        fp4pass.quantize(model, format)
+        if name.endswith(".linear"):
+            # The modulation. A new model's gates are so small that they would hide a wrong block.
+            module.bias.normal_(std=0.5)
+        if isinstance(module, nn.Linear) and format != "bf16":
+            model.set_submodule(name, quantized(module, format))
     return model
+
+
+def quantized(plain: nn.Linear, format: str) -> nn.Module:
+    if format == "bfl":
+        return bfl_linear(plain)
+    return fp4pass.quantize(nn.Sequential(plain), format)[0]
 
 
 def bfl_linear(plain: nn.Linear) -> nn.Module:
@@ -101,6 +108,7 @@ def measure(args: argparse.Namespace, case: str) -> models.Figures:
     step = step_of(model, args)
     prefer(model, Preferences("16bit", ("reference",)))
     expected = step()
+    torch.cuda.empty_cache()  # of the weights that were expanded
     prefer(model, Preferences(activations))
     fp4pass.prepack(model)
     model.compile_repeated_blocks(backend=backend, fullgraph=True)
@@ -115,7 +123,7 @@ def measure(args: argparse.Namespace, case: str) -> models.Figures:
     }
 
 
-def main() -> None:
+def arguments(words: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="cuda", type=torch.device)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -123,7 +131,11 @@ def main() -> None:
     parser.add_argument("--double-blocks", default=19, type=int)
     parser.add_argument("--single-blocks", default=38, type=int)
     parser.add_argument("--heads", default=24, type=int, help="of 128 values each")
-    args = parser.parse_args()
+    return parser.parse_args(words)
+
+
+def main() -> None:
+    args = arguments()
     print(f"{models.machine(args.device)}, diffusers {diffusers.__version__}; {args.pixels} pixels")
     results = {}
     for case in dict.fromkeys(["bf16", *args.cases]):

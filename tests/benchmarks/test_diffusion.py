@@ -12,11 +12,11 @@ pytest.importorskip("diffusers")
 def run(graphs, monkeypatch):
     from benchmarks import diffusion
 
-    def main(*cases):
+    def main(*cases, blocks=1):
         for name, size in {"TEXT_TOKENS": 8, "UNTIMED": 1, "TIMED": 1}.items():
             monkeypatch.setattr(diffusion, name, size)
         monkeypatch.setitem(diffusion.CASES, "bf16", ("bf16", "eager", None))
-        sizes = "--device=cpu --pixels=32 --double-blocks=0 --single-blocks=1 --heads=1"
+        sizes = f"--device=cpu --pixels=32 --double-blocks=0 --single-blocks={blocks} --heads=1"
         monkeypatch.setattr("sys.argv", ["", *sizes.split(), "--cases", *cases])
         diffusion.main()
 
@@ -28,12 +28,13 @@ def test_each_case_is_measured_beside_bf16(run, capsys):
     assert capsys.readouterr().out.count("MiB of weights (0.28 of bf16's)") == 2
 
 
-def test_a_wrong_weight_fails_the_check(run, monkeypatch):
+@pytest.mark.parametrize("factor", [0, 2])
+def test_a_wrong_weight_fails_the_check(run, monkeypatch, factor):
     def spoil(model):
-        layer = model.single_transformer_blocks[0].proj_out
-        if layer.weight.dtype == torch.uint8:
-            layer.weight_scale_2 *= 30
+        for block in model.single_transformer_blocks:
+            if block.proj_out.weight.dtype == torch.uint8:
+                block.proj_out.weight_scale_2 *= factor
 
     monkeypatch.setattr(fp4pass, "prepack", spoil)
     with pytest.raises(SystemExit, match="nvfp4: the output is wrong"):
-        run("nvfp4")
+        run("nvfp4", blocks=8)
