@@ -183,7 +183,8 @@ class _Proof:
 
         scale: tuple[int, Window] | None = None
         in_bytes.remove(data[0])
-        if in_bytes and not blocked:
+        # The global scale of a 128 x 128 weight looks like the scale of its one block.
+        if in_bytes and all(window.shape[1:] == (1, 1) for _, window in blocked):
             format, scale = self._fit_scale(in_bytes[0], (NVFP4, MXFP4) if bits == 4 else (MXFP8,))
         elif bits == 8 and not in_bytes and [self.powers[b[0]] for b in blocked] in ([], [1]):
             format, scale = (FP8_BLOCK, blocked[0]) if blocked else (FP8_TENSOR, None)

@@ -23,9 +23,10 @@ def run(graphs, monkeypatch):
     return main
 
 
-def test_each_case_is_measured_beside_bf16(run, capsys):
+def test_each_case_is_measured_beside_bf16(run, capsys, graphs):
     run("nvfp4", "diffusers-nvfp4-recognised")
     assert capsys.readouterr().out.count("MiB of weights (0.28 of bf16's)") == 2
+    assert [graph.code.count("fp4pass.lowered_linear") for graph in graphs] == [6, 6]
 
 
 @pytest.mark.parametrize("factor", [0, 2])
