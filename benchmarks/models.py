@@ -2,6 +2,7 @@
 
     python benchmarks/models.py Qwen/Qwen3-8B
     python benchmarks/models.py openai/gpt-oss-20b --format mxfp4 --ignore lm_head "*self_attn"
+    python benchmarks/models.py nvidia/Qwen3.6-27B-NVFP4 --format published
 
 Only config.json is read. No figure is printed unless an answer passes a check: in an eager pass
 over all of it, its tokens must be the likeliest ones, or all but tie with them.
@@ -27,9 +28,13 @@ from transformers.generation.streamers import BaseStreamer
 import fp4pass
 from fp4pass import samples
 from fp4pass.bench import timing
-from fp4pass.loading import layers, planning
+from fp4pass.loading import inventory, layers, planning
+from fp4pass.loading.architecture import Wanted
+from fp4pass.loading.files import Folder
 from fp4pass.loading.layouts import Projection
 from fp4pass.loading.patterns import Patterns
+from fp4pass.loading.schemes import Scheme
+from fp4pass.loading.skeleton import Skeleton, read_config
 from fp4pass.loading.sources import Slot
 
 Figures = dict[str, float]
@@ -44,6 +49,13 @@ def blocks_of_experts(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
 
 
+def published(source: str) -> dict[str, Scheme]:
+    """How a checkpoint's config says that each of its quantized layers is stored."""
+    skeleton = Skeleton(*read_config(Folder(source)), Wanted())
+    packed = inventory.expect(skeleton).packed
+    return {layer.name: next(filter(None, layer.declared.values())) for layer in packed}
+
+
 def random_model(source: str, device: torch.device, format: str | None, ignore: list[str]) -> Any:
     """Quantized layers are made packed, so the model need not fit in bf16."""
     torch.manual_seed(0)
@@ -52,10 +64,17 @@ def random_model(source: str, device: torch.device, format: str | None, ignore: 
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     ignored, packed = Patterns(ignore), {}
+    schemes = published(source) if format == "published" else {}
     for name, module in model.named_modules():
-        if format and layers.is_layer(module) and not ignored.find([name]):
+        if (
+            format not in (None, "published")
+            and layers.is_layer(module)
+            and not ignored.find([name])
+        ):
+            schemes[name] = Scheme(format)
+        if name in schemes:
             slots = layers.slots(module).items()
-            parts = {role: random_projection(format, slot, device) for role, slot in slots}
+            parts = {role: random_projection(schemes[name], slot, device) for role, slot in slots}
             packed[name] = layers.pack(module, parts)
         else:
             module.to_empty(device=device, recurse=False)
@@ -70,9 +89,10 @@ def random_model(source: str, device: torch.device, format: str | None, ignore: 
     return fp4pass.prepack(model.eval()) if packed else model.eval()
 
 
-def random_projection(format: str, slot: Slot, device: torch.device) -> Projection:
+def random_projection(scheme: Scheme, slot: Slot, device: torch.device) -> Projection:
     bias = torch.zeros(slot.shape[:-1], dtype=torch.bfloat16, device=device)
-    weight = samples.random_weight(format, *slot.shape, device=device)
+    inputs = {"input_scheme": scheme.input_scheme, "input_scale": 0.03 if scheme.static else None}
+    weight = samples.random_weight(scheme.format, *slot.shape, device=device, **inputs)
     return Projection(weight, bias if slot.has_bias else None)
 
 
@@ -279,7 +299,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a Hub id, or a folder with a config.json")
     parser.add_argument("--device", default="cuda", type=torch.device)
-    parser.add_argument("--format", default="nvfp4", help="or bf16, for no quantization")
+    parser.add_argument(
+        "--format", default="nvfp4", help="or bf16, or published: as the config says"
+    )
     parser.add_argument("--ignore", default=["lm_head", "shared_expert_gate"], nargs="*")
     args, figures = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder:

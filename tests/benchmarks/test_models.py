@@ -1,6 +1,7 @@
 """benchmarks/models.py, on a small model and without Inductor."""
 
 import argparse
+from collections import Counter
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from benchmarks import models
 from fp4pass.generation import layered
 from tests.support.checkpoints import tiny_model
+from tests.support.helpers import SHARED, needs_shared
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +51,10 @@ def test_every_row_is_measured_on_the_layered_runner(tmp_path, graphs, caplog, m
     monkeypatch.setattr(models, "regret", lambda model: 0.03)
     with pytest.raises(SystemExit, match="the answer is wrong"):
         models.cold_run(args)
+
+
+@needs_shared
+def test_a_published_recipe_gives_each_layer_its_own_format():
+    schemes = models.published(str(SHARED / "configs/nvidia--Qwen3.6-27B-NVFP4"))
+    counts = Counter((scheme.format, scheme.input_scheme) for scheme in schemes.values())
+    assert counts == {("fp8_tensor", "fp8_tensor"): 208, ("nvfp4", "16bit"): 193}

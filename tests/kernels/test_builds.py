@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from fp4pass.kernels.launchers import hopper, stream, widen
+from fp4pass.kernels.launchers import fused, hopper, stream, tiled, widen
 from fp4pass.kernels.operands import Fused, Norm
 from fp4pass.kernels.runtime import driver, nvrtc
 from fp4pass.kernels.triton import attention, cached_attention, scaled, weight_only
@@ -55,7 +55,7 @@ def launched(monkeypatch):
     kernels = []
     monkeypatch.setattr(driver.Kernel, "launch", lambda self, *args: kernels.append(self))
     monkeypatch.setattr(hopper, "tensor_map", lambda *args: ())
-    for module in (stream, hopper):
+    for module in (stream, tiled, hopper):
         monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
     return kernels
 
@@ -88,7 +88,7 @@ def test_stream(arch, format, dtype, launched, tmp_path):
     run_both_ops(stream, format, dtype, 16, arch, n=5120)  # the tile with the most shared memory
     x, row = torch.empty(4, 4096, dtype=dtype), projection(random_weight(format, 1, 4096))
     weight = row._replace(data=row.data.expand(2112, -1))
-    stream.fused(x, Fused([weight, weight], Norm(x[0], 1e-6), "silu", x[:, :2112]), arch)
+    fused.fused(x, Fused([weight, weight], Norm(x[0], 1e-6), "silu", x[:, :2112]), arch)
     if arch.name in ("sm80", "sm120") or (arch.name, format) == ("sm90", "nvfp4") or TEST_ALL:
         block = experts_block(random_experts(format, 2, 512, 256))
         stream.experts(x[:1, :512], *random_routing(1, 2, 2), block, arch)
@@ -115,8 +115,28 @@ def test_stream(arch, format, dtype, launched, tmp_path):
         assert 0 < shared <= arch.shared_memory
 
 
+@pytest.mark.parametrize(
+    ("arch", "format", "dtype"), spread_over([a for a in GPUS if a.has("bf16")])
+)
+def test_tiled(arch, format, dtype, launched, tmp_path):
+    """The tile for the most tokens, which needs the most registers."""
+    row = projection(random_weight(format, 1, 1024))
+    weight = row._replace(data=row.data.expand(8192, -1))
+    tiled.linear(torch.empty(1, 1024, dtype=dtype).expand(4096, -1), weight, arch)
+    (kernel,) = launched
+    assert kernel.shared_memory <= 99 << 10
+    if arch.name == "sm110" and installed_toolchain().ptxas < arch.min_cuda:
+        assert kernel.build()  # this Triton's disassembler predates the architecture
+        return
+    code, _ = disassemble(kernel, tmp_path)
+    assert "HMMA.16816.F32" in code and "LDGSTS.E.BYPASS" in code
+    assert ("ACQBULK" in code) == arch.has("pdl")
+    assert not arch.has("pdl") or code.index("ACQBULK") < code.index("LDG")
+
+
 def test_an_unknown_gpu_gets_ptx(launched):
-    run_both_ops(stream, "nvfp4", BF16, 1, arch_named("sm130"))
+    run_both_ops(stream, "nvfp4", BF16, 1, arch := arch_named("sm130"))
+    tiled.linear(torch.empty(40, 64, dtype=BF16), projection(random_weight("nvfp4", 64, 64)), arch)
     assert all(b".target sm_80" in kernel.build() for kernel in launched)
 
 

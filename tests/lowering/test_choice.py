@@ -153,6 +153,31 @@ def without(tools, missing):
     return dataclasses.replace(tools, faults=tuple((name, "is missing") for name in missing))
 
 
+@pytest.mark.parametrize("op", ["linear", "experts"])
+@pytest.mark.parametrize("missing", [PROVIDERS, ()])
+@pytest.mark.parametrize(
+    ("target", "format", "scheme"),
+    [
+        ("sm86", "nvfp4", "nvfp4"),
+        ("sm89", "nvfp4", "nvfp4"),
+        ("sm80", "fp8_block", "fp8_group"),
+        ("sm120", "mxfp4", "16bit"),
+    ],
+)
+def test_direct_takes_prompts_where_no_narrower_product_does(target, format, scheme, missing, op):
+    asked = problem(op, format, scheme, n=2880, k=2880)
+    where = Target(ARCHS[target], without(Toolchain(), missing))
+    assert best_layout(asked, where, "auto", None) == asked.layout
+    (step,) = choose(asked, where).steps
+    assert (step.backend, step.kernels[-1][1]) == ("direct", "tiled")
+
+
+def test_experts_for_many_tokens_need_triton_to_sort_them():
+    tools = without(TORCH_2_11, PROVIDERS)
+    (step,) = choose(problem("experts", "nvfp4"), Target(ARCHS["sm110"], tools)).steps
+    assert (step.backend, step.kernels) == ("direct", ((1, "stream"),))
+
+
 def every_step():
     """Over targets, toolchains, sets of providers, ops, formats, schemes, dtypes and options."""
     subsets = [c for size in range(4) for c in itertools.combinations(PROVIDERS, size)]
@@ -267,7 +292,8 @@ def test_ada_avoids_the_row_wise_kernel_of_torch_2_11(format, scheme, global_sca
     def for_prompts(arch, tools):
         return choose(asked, Target(ARCHS[arch], tools), "fp8").at(4096).backend
 
-    assert for_prompts("sm89", TORCH_2_11) == ("triton" if is_row_wise else "cublas")
+    instead = "triton" if format.startswith("fp8") else "direct"
+    assert for_prompts("sm89", TORCH_2_11) == (instead if is_row_wise else "cublas")
     assert for_prompts("sm89", dataclasses.replace(TORCH_2_11, torch=(2, 12))) == "cublas"
     assert for_prompts("sm90", TORCH_2_11) == "cublas"
 
@@ -309,7 +335,8 @@ def test_a_new_format_is_refused_by_every_backend_that_does_not_list_it(op):
 
 def test_allowed_backends_is_an_order_of_preference():
     def backends(*allowed):
-        steps = choose(problem("linear", "nvfp4"), Target(ARCHS["sm80"]), "auto", allowed).steps
+        asked = problem("linear", "nvfp4", k=528)  # which direct takes only for few tokens
+        steps = choose(asked, Target(ARCHS["sm80"]), "auto", allowed).steps
         return [(step.min_tokens, step.backend) for step in steps]
 
     assert backends("direct", "triton") == [(1, "direct"), (17, "triton")]
