@@ -131,6 +131,11 @@ def cached_attention(*operands: Any) -> Tensor:
     return attend(*operands)
 
 
+def attention_layer(*operands: Any) -> Tensor:
+    *attended, steps, arch = operands
+    return cached_attention(*attended, arch, steps)
+
+
 BACKEND = Backend(
     "triton",
     formats=(NVFP4, MXFP4, MXFP8, FP8_TENSOR, FP8_CHANNEL, FP8_BLOCK),
@@ -141,5 +146,6 @@ BACKEND = Backend(
         **triton_linear_attention.KERNELS,
         "attention": Kernel(_attention_offers, attention),
         "cached_attention": Kernel(_attention_offers, cached_attention),
+        "attention_layer": Kernel(_attention_offers, attention_layer),
     },
 )

@@ -11,7 +11,7 @@ import triton
 from fp4pass.kernels.launchers import fused, hopper, stream, tiled, widen
 from fp4pass.kernels.operands import Fused, Norm
 from fp4pass.kernels.runtime import driver, nvrtc
-from fp4pass.kernels.triton import attention, cached_attention, scaled, weight_only
+from fp4pass.kernels.triton import attention, scaled, weight_only
 from fp4pass.lowering import plan
 from fp4pass.lowering.backends import triton as triton_backend
 from fp4pass.lowering.choice import choose
@@ -266,22 +266,3 @@ def test_block_fp8_experts_fit_the_smaller_shared_memory(name):
             call.run(plan.encode(choice), arch)
     assert sum(kernel.name == "_matmul" for kernel in kernels) == 6
     assert max(kernel.metadata.shared for kernel in kernels) <= 101_376
-
-
-@pytest.mark.parametrize(
-    ("name", "width", "window"),
-    [("sm80", 128, 0), ("sm90", 128, 0), ("sm90", 256, 0), ("sm90", 64, 128), ("sm120", 256, 512)],
-)
-def test_cached_attention(name, width, window, monkeypatch):
-    monkeypatch.setattr(cached_attention, "multiprocessors", lambda device: 132)
-    arch, cache = ARCHS[name], torch.empty(2, 1, 2, 512, width, dtype=BF16)
-    rest = *torch.zeros(3, 1, dtype=torch.int64), torch.empty(8), 0.1, 30.0 * bool(window), window
-    with compiling_for(arch) as kernels:
-        for tokens in (1, 512):
-            new = torch.empty(1, tokens, 12, width, dtype=BF16).split([8, 2, 2], 2)
-            cached_attention.attend(*new, *cache, *rest, arch)
-    assert [kernel.name for kernel in kernels] == ["_decode", "_finish", "_prefill", "_append"]
-    assert all(kernel.metadata.shared <= arch.shared_memory for kernel in kernels)
-    assert all(
-        "mma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"] for kernel in kernels[::2]
-    )

@@ -29,7 +29,7 @@ if not INTERPRETING:
 @pytest.fixture(params=[torch.float16] if INTERPRETING else [torch.float16, torch.bfloat16])
 def dtype(request, monkeypatch):
     if INTERPRETING:
-        monkeypatch.setattr(kernels, "multiprocessors", lambda device: 6)
+        monkeypatch.setattr(kernels.decode, "multiprocessors", lambda device: 6)
     return request.param
 
 
@@ -58,6 +58,10 @@ def operands(
     ]
 
 
+def chip():
+    return ARCHS["sm80"] if INTERPRETING else arch_of(torch.device("cuda"))
+
+
 def check(given, dtype):
     """The weights and the result are each rounded once, and once more between two kernels."""
 
@@ -67,8 +71,9 @@ def check(given, dtype):
         return x.to(DEVICE, dtype if x.is_floating_point() else None)
 
     ours = list(map(moved, given))
-    chip = ARCHS["sm80"] if INTERPRETING else arch_of(ours[0].device)
-    assert relative_error(kernels.attend(*ours, chip), definition(*given)) < torch.finfo(dtype).eps
+    assert (
+        relative_error(kernels.attend(*ours, chip()), definition(*given)) < torch.finfo(dtype).eps
+    )
     for actual, expected in zip(ours[3:5], given[3:5], strict=True):
         torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=0, equal_nan=True)
 
@@ -118,18 +123,19 @@ def test_it_goes_on_from_another_kernels_result(kind, dtype, monkeypatch):
         out = torch.einsum("bhtl,blhd->bthd", scores.softmax(-1), v)
         return out.to(dtype).contiguous(), scores.logsumexp(-1)
 
-    monkeypatch.setattr(kernels, "causal_attention", in_plain_torch)
+    monkeypatch.setattr(kernels.prefill, "causal_attention", in_plain_torch)
     check(operands(70, [0, 75], [70, 31], **kind), dtype)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [64, 128, 256])
 def test_long_chunks_start_on_cudnn(width, dtype, monkeypatch):
-    real, used = kernels.causal_attention, []
-    monkeypatch.setattr(kernels, "causal_attention", lambda *a: used.append(real(*a)) or used[-1])
+    real, used = kernels.prefill.causal_attention, []
+    monkeypatch.setattr(
+        kernels.prefill, "causal_attention", lambda *a: used.append(real(*a)) or used[-1]
+    )
     check(operands(4096, [333], [3900], width=width, value_width=width, sinks=True), dtype)
-    chip = arch_of(torch.device("cuda"))
-    assert (used[0] is not None) == (chip.has("wgmma") or chip.has("tcgen05"))
+    assert (used[0] is not None) == (chip().has("wgmma") or chip().has("tcgen05"))
 
 
 @pytest.mark.gpu
