@@ -202,7 +202,13 @@ def _call_wide(func, args, kwargs, sample):
         return sample(value).float() if value.dtype in ROUNDED else value
 
     func = scaled_product if func == aten._scaled_mm.default else func
-    return func(*convert(args), **{key: convert(value) for key, value in kwargs.items()})
+    wide = convert(args)
+    result = func(*wide, **{key: convert(value) for key, value in kwargs.items()})
+    if narrow:  # so it wrote to copies
+        for parameter, given, copy in zip(func._schema.arguments, args, wide, strict=False):
+            if parameter.is_write:
+                sample(given).copy_(copy)
+    return result
 
 
 def disagreement(actual, eager, shadows):
