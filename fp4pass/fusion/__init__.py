@@ -6,6 +6,9 @@
     epilogues      the activation and the addition after it
     launches       linears, and those neighbours, as one op
     quantization   a linear's FP8 input, made by the kernel that computes it
+    rope           the rotary embedding of a query or a key
+    attention_layer
+                   the norms, RoPE and gate around `cached_attention`, in its launch
     attention      attention for one position, without copies of the key and value heads
     key_heads      the delta rule, without copies of the query and key heads
     counters       the cache's count of tokens in each layer
@@ -18,7 +21,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from torch import fx
 
-from fp4pass.fusion import attention, counters, key_heads, launches, quantization
+from fp4pass.fusion import attention, attention_layer, counters, key_heads, launches, quantization
 from fp4pass.fusion.matching import Context, Lowered, Match
 from fp4pass.graph.flow import Flow
 from fp4pass.graph.inputs import Inputs
@@ -31,6 +34,7 @@ from fp4pass.report import Fusion
 _MATCHERS: Sequence[tuple[Callable[[Context], Iterable[Match | Refusal]], Sequence[str]]] = (
     (quantization.match, ["quantization"]),
     (launches.match, ["shared_input", "activation", "residual", "norm", "plain_linears"]),
+    (attention_layer.match, ["attention_layer"]),
     (attention.match, ["attention"]),
     (attention.match_kv_heads, ["kv_heads"]),
     (key_heads.match, ["kv_heads"]),

@@ -26,6 +26,7 @@ SLOW = [
         "test_causal_conv.py",
         "test_delta_rule.py",
         "test_cached_attention.py",
+        "test_attention_layer.py",
         pytest.param(
             "test_field_faults.py::test_gate_and_up_are_not_swapped", marks=pytest.mark.quick
         ),

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tests.search import experts, linears, weights
+from tests.search import attention_layers, experts, linears, weights
 
 NORMS = (
     "{w} * (f * torch.rsqrt(f.pow(2).mean(-1, keepdim=True) + 1e-06)).to({x}.dtype)",
@@ -112,6 +112,10 @@ def attention(d, x):
     return d.let(f"({spelling.format(q=q, k=k, v=v, mask=mask)}).reshape(-1, {d.width})")
 
 
+def attention_layer(d, x):
+    return attention_layers.layer(d, x)
+
+
 def counters(d, x):
     for _ in range(d.pick(2, 2, 3)):
         count = d.buffer("count", "torch.tensor(2)")
@@ -130,6 +134,7 @@ PATTERNS = {  # with their shares
     sorted_experts: 2,
     quant_experts: 1,
     attention: 11,
+    attention_layer: 6,
     counters: 5,
 }
 NARROW = {gathered_experts, sorted_experts}  # wider, their shadows would take gigabytes

@@ -20,6 +20,7 @@ IMPORTS = {  # by the text that needs them
     "mx.": "import torchao.prototype.mx_formats.mx_tensor as mx",
     "nvfp4.": "import torchao.prototype.mx_formats.nvfp4_tensor as nvfp4",
     "mtq.": "import modelopt.torch.quantization as mtq",
+    "torch.ops.fp4pass.": "import fp4pass.ops",
     "torch.ops.transformers.": "import transformers.integrations.moe",
     "torch.ops.tensorrt.": "import modelopt.torch.quantization",
 }
