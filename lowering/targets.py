@@ -13,7 +13,7 @@ import torch
 
 from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.errors import Error
-from fp4pass.lowering.toolchain import CURRENT, Toolchain, Version, installed_toolchain
+from fp4pass.lowering.toolchain import CURRENT, Toolchain, Version, installed_toolchain, show
 
 
 @dataclass(frozen=True)
@@ -124,6 +124,18 @@ class Target:
             return Target(arch)
         tools = installed_toolchain()
         return Target(arch, tools, is_here=tools.driver is not None, device=device)
+
+    def refuse_nvrtc(self) -> str | None:
+        """Why our CUDA kernels cannot be built for it."""
+        arch, nvrtc = self.arch, self.toolchain.nvrtc
+        if nvrtc is None:
+            return "NVRTC was not found; install a CUDA build of torch"
+        if nvrtc < (needed := arch_named(arch.binary).min_cuda):
+            return (
+                f"NVRTC {show(nvrtc)} cannot build for {arch.name}; "
+                f"install torch for CUDA {show(needed)} or later"
+            )
+        return None
 
     def gpu(self) -> torch.device | None:
         """This machine's GPU of this architecture: the tensors', or else the one most in use."""

@@ -1,6 +1,8 @@
 """Fusion: fewer launches in a decode step, once each linear has its kernel.
 
     matching       what a matcher is given, and what it gives back
+    routing        an MoE router, from its logits to its picks
+    moe_block      experts with the shared expert and the residual
     linears        those that a fused kernel can take
     norms          the RMSNorm in front of a linear
     epilogues      the activation and the addition after it
@@ -21,7 +23,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 from torch import fx
 
-from fp4pass.fusion import attention, attention_layer, counters, key_heads, launches, quantization
+from fp4pass.fusion import (
+    attention,
+    attention_layer,
+    counters,
+    key_heads,
+    launches,
+    moe_block,
+    quantization,
+    routing,
+)
 from fp4pass.fusion.matching import Context, Lowered, Match
 from fp4pass.graph.flow import Flow
 from fp4pass.graph.inputs import Inputs
@@ -32,6 +43,8 @@ from fp4pass.report import Fusion
 
 # Each matcher with its switches, in the order in which they run. One sees what the last one left.
 _MATCHERS: Sequence[tuple[Callable[[Context], Iterable[Match | Refusal]], Sequence[str]]] = (
+    (routing.match, ["routing"]),
+    (moe_block.match, ["moe_block"]),
     (quantization.match, ["quantization"]),
     (launches.match, ["shared_input", "activation", "residual", "norm", "plain_linears"]),
     (attention_layer.match, ["attention_layer"]),

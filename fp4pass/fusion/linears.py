@@ -15,8 +15,6 @@ from fp4pass.graph.build import is_row_major
 from fp4pass.graph.flow import is_stored
 from fp4pass.graph.nodes import argument, dtype_of, value
 from fp4pass.kernels.operands import PLAIN
-from fp4pass.lowering import layouts
-from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.choice import first_offer
 from fp4pass.lowering.problem import Offer, Problem, Refusal
 from fp4pass.ops import fused_linear
@@ -61,14 +59,8 @@ def _read_lowered(context: Context, layer: Lowered) -> Linear | Refusal:
 
     def kernel_at(tokens: int) -> _Kernel | Refusal:
         step = layer.choice.at(tokens)
-        offers = BACKENDS[step.backend].offers(problem, layer.target)
-        if isinstance(offers, Refusal):
-            return f"{step.backend} {offers}"
-        if problem.layout not in layouts.SHARED:
-            return f"the weights are in the {problem.layout} layout"
-        if step.scheme != "16bit":
-            return "the fused kernel does not quantize activations"
-        return matching.BATCH_INVARIANT if step.batch else (step.backend, offers[0])
+        offer = layer.fused_offer(problem, step)
+        return offer if isinstance(offer, Refusal) else (step.backend, offer)
 
     data, scale, global_scale, _, bias = layer.node.args[1:6]
     source = _Source(layer.node, layer.x, (), (data, scale, global_scale, bias), problem)

@@ -14,8 +14,10 @@ from fp4pass.graph import nodes
 from fp4pass.graph.flow import Flow
 from fp4pass.graph.inputs import Inputs
 from fp4pass.graph.rewrite import Rewrite
-from fp4pass.lowering.choice import Choice
-from fp4pass.lowering.problem import Evidence, Problem, Refusal
+from fp4pass.lowering import layouts
+from fp4pass.lowering.backends import BACKENDS
+from fp4pass.lowering.choice import Choice, Step
+from fp4pass.lowering.problem import Evidence, Offer, Problem, Refusal
 from fp4pass.lowering.targets import Target
 from fp4pass.report import Fusion
 
@@ -45,6 +47,17 @@ class Lowered(NamedTuple):
     @property
     def backend(self) -> str:
         return self.choice.at(self.tokens).backend
+
+    def fused_offer(self, problem: Problem, step: Step) -> Offer | Refusal:
+        """The kernel for a fused form of the layer in a step's backend, or why it has none."""
+        offers = BACKENDS[step.backend].offers(problem, self.target)
+        if isinstance(offers, Refusal):
+            return f"{step.backend} {offers}"
+        if self.problem.layout not in layouts.SHARED:
+            return f"the weights are in the {self.problem.layout} layout"
+        if step.scheme != "16bit":
+            return "the fused kernel does not quantize activations"
+        return BATCH_INVARIANT if step.batch else offers[0]
 
 
 @dataclass(frozen=True)

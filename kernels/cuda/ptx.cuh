@@ -121,6 +121,11 @@ INLINE void stream_8_bytes(u32* to, const u8* from) {
   asm volatile("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));
 }
 
+// Starts to bring the 128-byte line of an address into L2.
+INLINE void prefetch_into_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // The shared memory that the launch asked for.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.operands import PLAIN, Format, Fused, Norm, Projection
+from fp4pass.kernels.operands import NVFP4, PLAIN, Format, Fused, Norm, Projection
 
 
 class BoundLinear(NamedTuple):
@@ -44,6 +44,12 @@ def aligned(tensor: Tensor, unit: int) -> bool:
     for stride in outer:
         offsets |= stride * tensor.itemsize
     return inner == 1 and offsets % unit == 0
+
+
+def is_aligned(weight: Projection) -> bool:
+    """Whether the weight can be read with the wide loads of stream.cuh's ALIGNED."""
+    paired_scales = weight.format != NVFP4 or weight.tiled or aligned(weight.scale, 2)
+    return paired_scales and weight.k * weight.format.bits % 128 == 0 and aligned(weight.data, 16)
 
 
 def with_aligned_rows(tensor: Tensor, unit: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.launchers.arguments import Results, Shape, next_power_of_2
+from fp4pass.kernels.launchers.routing import Routing
 from fp4pass.kernels.runtime.driver import Kernel
 
 _MOST_GROUPS = 6
@@ -24,22 +25,7 @@ class Tile(NamedTuple):
         return -(-rows // (8 * self.groups))
 
 
-class Routing(NamedTuple):
-    experts: int
-    top_k: int
-    id_dtype: torch.dtype
-    weight_dtype: torch.dtype
-
-    def macros(self) -> dict[str, int | str]:
-        return {
-            "EXPERTS": self.experts,
-            "TOP_K": self.top_k,
-            "ID": "i64" if self.id_dtype == torch.int64 else "int",
-            "ROUTING": str(self.weight_dtype).removeprefix("torch."),
-        }
-
-
-def _macros(
+def tile_macros(
     shape: Shape, tile: Tile, is_aligned: bool, routing: Routing | None, chip: Chip
 ) -> dict[str, int | str]:
     return {
@@ -78,7 +64,7 @@ def project_tile(
     shape: Shape, matrices: int, tokens: int, pairs: int, sms: int, dense: bool = False
 ) -> Tile:
     groups = -(-shape.n // 8) * matrices * pairs
-    tile = choose_tile(groups, matrices, tokens, _chunks(shape), sms, dense)
+    tile = choose_tile(groups, matrices, tokens, row_chunks(shape), sms, dense)
     if tokens <= 8:
         return tile
     if shape.format.bits == 4:
@@ -88,46 +74,19 @@ def project_tile(
     return tile._replace(warps=min(tile.warps, most_warps))
 
 
-def combine_tile(shape: Shape, top_k: int, tokens: int, sms: int) -> Tile:
-    chunks = _chunks(shape)
-    tile = choose_tile(-(-shape.n // 8) * tokens, 1, 1, chunks * top_k, sms)
-    groups, splits = min(tile.groups, 4), min(max(1, tile.warps // top_k), chunks)
-    warps = min(tile.warps, splits * top_k)
-    depth = 2 if chunks > splits and groups <= 3 else 1
-    return Tile(groups, warps, depth, tile.resident, splits)
-
-
-def _chunks(shape: Shape) -> int:
+def row_chunks(shape: Shape) -> int:
     return -(-shape.k * shape.format.bits // 512)
 
 
 @functools.cache
 def project_kernel(
-    shape: Shape,
-    is_aligned: bool,
-    gated: bool,
-    tokens: int,
-    routing: Routing | None,
-    chip: Chip,
-    sms: int,
+    shape: Shape, is_aligned: bool, tokens: int, chip: Chip, sms: int
 ) -> tuple[Kernel, int]:
-    """The kernel, and the blocks that it needs for one tile of tokens or one routed pair."""
-    matrices = 2 if gated else 1
-    height, pairs = (1, tokens * routing.top_k) if routing else (tokens, 1)
-    tile = project_tile(shape, matrices, height, pairs, sms)
-    macros = _macros(shape, tile, is_aligned, routing, chip)
-    macros.update(GATED=int(gated), ROUTED=int(routing is not None), TOKEN_TILES=-(-height // 8))
-    return Kernel("project", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n * matrices)
-
-
-@functools.cache
-def combine_kernel(
-    shape: Shape, is_aligned: bool, tokens: int, routing: Routing, chip: Chip, sms: int
-) -> tuple[Kernel, int]:
-    """The kernel, and the blocks that it needs for one token."""
-    tile = combine_tile(shape, routing.top_k, tokens, sms)
-    macros = {**_macros(shape, tile, is_aligned, routing, chip), "TOKEN_TILES": 1}
-    return Kernel("combine", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n)
+    """The kernel, and the blocks that it needs for one tile of tokens."""
+    tile = project_tile(shape, 1, tokens, 1, sms)
+    macros = tile_macros(shape, tile, is_aligned, None, chip)
+    macros.update(GATED=0, ROUTED=0, TOKEN_TILES=-(-tokens // 8))
+    return Kernel("project", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n)
 
 
 def fused_tile(shape: Shape, matrices: int, tokens: int, norm: bool, sms: int) -> tuple[Tile, int]:
@@ -143,36 +102,6 @@ def fused_kernel(
     """The kernel for up to `tokens`, and its blocks."""
     matrices = 2 if results.gated else 1
     tile, prefetched = fused_tile(shape, matrices, tokens, norm, sms)
-    macros = _macros(shape, tile, is_aligned, None, chip) | results.macros()
+    macros = tile_macros(shape, tile, is_aligned, None, chip) | results.macros()
     macros.update(TOKENS=tokens, TOKEN_TILES=-(-tokens // 8), NORM=int(norm), PREFETCH=prefetched)
     return Kernel("fused", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n * matrices)
-
-
-@functools.cache
-def gather_kernel(
-    shape: Shape,
-    is_aligned: bool,
-    gated: bool,
-    pairs: int,
-    slots: int,
-    routing: Routing,
-    chip: Chip,
-) -> tuple[Kernel, int]:
-    """The kernel for up to `pairs`, and the blocks that it needs for one expert.
-
-    `slots` pairs share a row of x. Blocks are small, as the experts in use are not known here.
-    """
-    warps = 4 if _chunks(shape) >= 8 else 2
-    tile = Tile(4, warps, 2, 16 // warps)
-    macros = _macros(shape, tile, is_aligned, routing, chip)
-    macros.update(GATED=int(gated), TOKEN_TILES=1, PAIRS=pairs, SLOTS=slots)
-    macros.update(BY_EXPERT=int(pairs > routing.experts))
-    rows = shape.n * (2 if gated else 1)
-    return Kernel("gather", macros, chip.binary, 32 * warps), tile.blocks(rows)
-
-
-@functools.cache
-def weigh_kernel(shape: Shape, routing: Routing, chip: Chip) -> tuple[Kernel, int]:
-    """The kernel, and the blocks that it needs for one token."""
-    macros = {**shape.macros(chip), **routing.macros(), "THREADS": 256}
-    return Kernel("weigh", macros, chip.binary, 256), -(-shape.n // 256)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fp4pass.kernels.chip import Chip
 from fp4pass.kernels.launchers import fused, hopper, stream, tiled
 from fp4pass.kernels.launchers.arguments import BoundLinear
+from fp4pass.kernels.launchers.experts import MOST_PAIRS
 from fp4pass.kernels.operands import (
     FP8_BLOCK,
     FP8_CHANNEL,
@@ -25,6 +26,7 @@ from fp4pass.kernels.operands import (
 )
 from fp4pass.lowering import emulation
 from fp4pass.lowering.backend import Backend, Kernel
+from fp4pass.lowering.backends import direct_moe
 from fp4pass.lowering.problem import (
     Evidence,
     Offer,
@@ -34,8 +36,7 @@ from fp4pass.lowering.problem import (
     refuse_dtype,
     refuse_widths,
 )
-from fp4pass.lowering.targets import Arch, Target, arch_named
-from fp4pass.lowering.toolchain import show
+from fp4pass.lowering.targets import Arch, Target
 
 _EXECUTED = ("sm90",)
 
@@ -60,21 +61,14 @@ def evidence_on(arch: Arch) -> Evidence:
 
 
 def _refuse(problem: Problem, target: Target) -> Refusal | None:
-    arch, nvrtc = target.arch, target.toolchain.nvrtc
+    arch = target.arch
     if refusal := refuse_dtype(problem.dtype, arch):
         return refusal
     if not arch.has("bf16"):
         return f"{arch.name} lacks the m16n8k16 matrix instruction, which came with sm80"
     if refusal := refuse_widths(problem, n=1, k=8):
         return refusal
-    if nvrtc is None:
-        return "NVRTC was not found; install a CUDA build of torch"
-    if nvrtc < (needed := arch_named(arch.binary).min_cuda):
-        return (
-            f"NVRTC {show(nvrtc)} cannot build for {arch.name}; "
-            f"install torch for CUDA {show(needed)} or later"
-        )
-    return None
+    return target.refuse_nvrtc()
 
 
 def offers(problem: Problem, target: Target) -> list[Offer] | Refusal:
@@ -111,7 +105,7 @@ def _few_tokens(problem: Problem) -> int:
     if problem.op == "linear":
         return 16
     # Sorting pays from about four tokens for each expert.
-    return max(2, min(4 * problem.num_experts, stream.MOST_PAIRS) // problem.top_k)
+    return max(2, min(4 * problem.num_experts, MOST_PAIRS) // problem.top_k)
 
 
 def _kernels(problem: Problem, tokens: int, arch: Arch) -> Kernels:
@@ -151,5 +145,6 @@ BACKEND = Backend(
         "experts": Kernel(offers, experts),
         "fused_linear": Kernel(_fused_offers, fused.fused),
         "extended_linear": Kernel(_fused_offers, fused.fused),
+        **direct_moe.KERNELS,
     },
 )

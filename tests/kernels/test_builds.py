@@ -8,7 +8,7 @@ import pytest
 import torch
 import triton
 
-from fp4pass.kernels.launchers import fused, hopper, stream, tiled, widen
+from fp4pass.kernels.launchers import experts, fused, hopper, stream, tiled, widen
 from fp4pass.kernels.operands import Fused, Norm
 from fp4pass.kernels.runtime import driver, nvrtc
 from fp4pass.kernels.triton import attention, scaled, weight_only
@@ -55,7 +55,7 @@ def launched(monkeypatch):
     kernels = []
     monkeypatch.setattr(driver.Kernel, "launch", lambda self, *args: kernels.append(self))
     monkeypatch.setattr(hopper, "tensor_map", lambda *args: ())
-    for module in (stream, tiled, hopper):
+    for module in (stream, experts, tiled, hopper):
         monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
     return kernels
 

@@ -23,7 +23,7 @@ FORK = multiprocessing.get_context("fork")
 
 def kernel(arch="sm80"):
     return stream_builds.project_kernel(
-        Shape(NVFP4, 8, 128, torch.bfloat16), True, False, 4, None, ARCHS[arch], 1
+        Shape(NVFP4, 8, 128, torch.bfloat16), True, 4, ARCHS[arch], 1
     )[0]
 
 

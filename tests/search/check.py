@@ -117,7 +117,8 @@ class Reference:
             model.change = _under(shadows, model.change)
         for args in calls(self.module, model):
             results = _observed(model, args, _under(shadows, model)(*args))
-            found.append({name: shadows.of(t).clone() for name, t in results.items()})
+            spoilt = torch.nan if shadows.is_undefined else 0
+            found.append({name: shadows.of(t) + spoilt for name, t in results.items()})
         return found
 
 

@@ -43,6 +43,7 @@ class Shadows(TorchDispatchMode):
         self._count = 1 + samples
         self._storages = weakref.WeakKeyDictionary()  # by storage, then by dtype
         self._generator = torch.Generator().manual_seed(0)
+        self.is_undefined = False  # from a top-k on that could have given other ids
 
     def of(self, tensor):
         """The unrounded values and then each sample, stacked."""
@@ -64,6 +65,8 @@ class Shadows(TorchDispatchMode):
             return self._write(func, args, kwargs, operands)
         result = func(*args, **kwargs)
         outputs = _tensors([result])
+        if func == aten.topk.default and not _is_only_top_k(outputs[0], *args, **kwargs):
+            self.is_undefined = True
         if outputs and (_is_shadowed(outputs[0].dtype) or any(map(self._holds_bits, operands))):
             self._compute(func, args, kwargs, operands, outputs)
         return result
@@ -166,6 +169,14 @@ class Shadows(TorchDispatchMode):
 def _has_falling_offsets(a, b, offs=None, *_, **__):
     """Both ops ask for cumulative counts. On the CPU, they read others as Python's slices would."""
     return offs is not None and bool((offs.diff(prepend=offs.new_zeros(1)) < 0).any())
+
+
+def _is_only_top_k(values, source, k, dim=-1, largest=True, *_, **__):
+    """torch does not say which of equal values it picks, nor their order if they are not sorted."""
+    ordered = source.sort(dim, descending=largest).values
+    contenders = ordered.narrow(dim, 0, min(k + 1, source.shape[dim]))
+    differ = bool((contenders.double().diff(dim=dim).abs() > 0).all())
+    return differ and torch.equal(values, ordered.narrow(dim, 0, k))
 
 
 def _is_shadowed(dtype):

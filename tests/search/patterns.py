@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tests.search import attention_layers, experts, linears, weights
+from tests.search import attention_layers, experts, linears, moe, weights
 
 NORMS = (
     "{w} * (f * torch.rsqrt(f.pow(2).mean(-1, keepdim=True) + 1e-06)).to({x}.dtype)",
@@ -133,6 +133,8 @@ PATTERNS = {  # with their shares
     gathered_experts: 5,
     sorted_experts: 2,
     quant_experts: 1,
+    moe.router: 7,
+    moe.moe_block: 6,
     attention: 11,
     attention_layer: 6,
     counters: 5,

@@ -106,5 +106,6 @@ def emulating(multiprocessors=4):
         mock.patch.object(driver.Kernel, "launch", launch),
         mock.patch("fp4pass.kernels.launchers.stream.multiprocessors", lambda _: multiprocessors),
         mock.patch("fp4pass.kernels.launchers.tiled.multiprocessors", lambda _: multiprocessors),
+        mock.patch("fp4pass.kernels.launchers.experts.multiprocessors", lambda _: multiprocessors),
     ):
         yield launched

@@ -29,6 +29,7 @@ struct alignas(16) float4 {
 #define __expf __builtin_expf
 #define __popc __builtin_popcount
 #define erff __builtin_erff
+#define expf __builtin_expf
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 template <class T> T min(T a, T b) { return a < b ? a : b; }
@@ -139,6 +140,7 @@ inline float4 __ldcg(const float4* from) { return *from; }
 inline void prefetch_bytes(const u8* from, u32 size) {
   if (size) check_access(from, 1, false), check_access(from + size - 1, 1, false);
 }
+inline void prefetch_into_l2(const void* address) { check_access(address, 1, false); }
 
 inline void let_next_kernel_start() {}
 inline void wait_for_inputs() {}
