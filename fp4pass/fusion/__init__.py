@@ -12,6 +12,7 @@
     attention_layer
                    the norms, RoPE and gate around `cached_attention`, in its launch
     attention      attention for one position, without copies of the key and value heads
+    delta_layer    a gated delta net between its projections, as one op
     key_heads      the delta rule, without copies of the query and key heads
     counters       the cache's count of tokens in each layer
 
@@ -27,6 +28,7 @@ from fp4pass.fusion import (
     attention,
     attention_layer,
     counters,
+    delta_layer,
     key_heads,
     launches,
     moe_block,
@@ -43,6 +45,7 @@ from fp4pass.report import Fusion
 
 # Each matcher with its switches, in the order in which they run. One sees what the last one left.
 _MATCHERS: Sequence[tuple[Callable[[Context], Iterable[Match | Refusal]], Sequence[str]]] = (
+    (delta_layer.match, ["delta_layer"]),
     (routing.match, ["routing"]),
     (moe_block.match, ["moe_block"]),
     (quantization.match, ["quantization"]),

@@ -23,14 +23,22 @@ def match(context: Context) -> Iterator[Match]:
             yield Match([rewrite], [matching.entry([node], ["kv_heads"], None)])
 
 
+def unrepeated(flow: Flow, rule: Node) -> tuple[Node, Node]:
+    """A rule's query and key: from before their heads were repeated, if both were, and alike."""
+    query, key = argument(rule, 0), argument(rule, 1)
+    repeats = _repeats(flow, query, rule)
+    if repeats is None or repeats != _repeats(flow, key, rule):
+        return query, key
+    return argument(query, 0), argument(key, 0)
+
+
 def _read(flow: Flow, node: Node) -> Rewrite | None:
     copies = argument(node, 0), argument(node, 1)
-    query, key = (_repeats(flow, copy, node) for copy in copies)
-    if query is None or query != key:
+    sources = unrepeated(flow, node)
+    if sources == copies:
         return None
 
     def emit(build: Builder) -> list[Node]:
-        sources = (argument(copy, 0) for copy in copies)
         return [build(node.target, *sources, *node.args[2:])]
 
     return Rewrite(node, (node,), emit, covered=copies, writes=(node,))

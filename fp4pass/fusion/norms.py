@@ -38,14 +38,14 @@ class RmsNorm(NamedTuple):
 def read(result: Node) -> RmsNorm | None:
     if torch_private.symbols(value(result).shape[-1:]):
         return None
-    reader = _Reader(result)
+    reader = Reader(result)
     for x, eps, scale in reader.factors(result):
         for weight, offset in reader.scales(scale):
-            return RmsNorm(x, weight, eps, offset, _between({x, weight}, result))
+            return RmsNorm(x, weight, eps, offset, between({x, weight}, result))
     return None
 
 
-class _Reader:
+class Reader:
     """Each method yields every reading that fits."""
 
     def __init__(self, result: Node) -> None:
@@ -113,7 +113,7 @@ def _keeps_last_axis_as_one(mean: Node) -> bool:
     return axes(mean, "dim") == [value(mean).dim() - 1] and argument(mean, "keepdim") is True
 
 
-def _between(inputs: set[Node], result: Node) -> list[Node]:
+def between(inputs: set[Node], result: Node) -> list[Node]:
     found = [result]
     for node in found:
         sources = operands(node)

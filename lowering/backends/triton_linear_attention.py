@@ -1,5 +1,7 @@
-"""The `triton` backend's kernels for linear attention: the gated delta rule and its convolution."""
+"""The `triton` backend's kernels for the gated delta rule, its convolution, and the whole layer."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,35 +11,34 @@ from fp4pass.lowering.problem import Offer, Refusal, Sizes, evidence, refuse_dty
 from fp4pass.lowering.targets import Target
 
 _EXECUTED = ("sm90",)
+_LIMITS = {
+    "taps": (8, "convolutions over up to {} tokens"),
+    # With 256 the scan spills registers, and Triton 3.6's build for Hopper read out of bounds.
+    "key_width": (128, "keys of up to {} values"),
+    "value_width": (128, "value heads of up to {} values"),  # if a head's state is in registers
+}
 
 
-def _offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
+def _offers(
+    problem: Sizes, target: Target, executed: Sequence[str] = _EXECUTED
+) -> list[Offer] | Refusal:
+    for name, size in problem.named:
+        most, text = _LIMITS[name]
+        if size > most:
+            return f"takes {text.format(most)}, not {size}"
     arch = target.arch
     if refusal := refuse_dtype(problem.dtype, arch) or target.toolchain.refuse_triton(arch):
         return refusal
     if not arch.has("bf16"):
         return f"Triton uses no tensor cores on {arch.name}"
     # No Triton that the tests run has a ptxas for sm107.
-    return [Offer("16bit", evidence(arch, _EXECUTED, compiled=arch.name != "sm107"))]
-
-
-def _causal_conv_offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
-    if problem["taps"] > 8:
-        return f"takes convolutions over up to 8 tokens, not {problem['taps']}"
-    return _offers(problem, target)
+    return [Offer("16bit", evidence(arch, executed, compiled=arch.name != "sm107"))]
 
 
 def _causal_conv(*operands: Any) -> Tensor:
     from fp4pass.kernels.triton.causal_conv import causal_conv
 
     return causal_conv(*operands[:-1])
-
-
-def _delta_rule_offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
-    # With 256 the scan spills registers, and Triton 3.6's build for Hopper read out of bounds.
-    if problem["key_width"] > 128:
-        return f"takes keys of up to 128 values, not {problem['key_width']}"
-    return _offers(problem, target)
 
 
 def _delta_rule(*arguments: Any) -> Tensor:
@@ -47,7 +48,15 @@ def _delta_rule(*arguments: Any) -> Tensor:
     return delta_rule(*operands, has_wgmma=arch.has("wgmma"))
 
 
+def _delta_layer(*arguments: Any) -> Tensor:
+    from fp4pass.kernels.triton.delta_layer import delta_layer
+
+    *operands, arch = arguments
+    return delta_layer(*operands, pdl=arch.has("pdl"))
+
+
 KERNELS = {
-    "causal_conv": Kernel(_causal_conv_offers, _causal_conv),
-    "delta_rule": Kernel(_delta_rule_offers, _delta_rule),
+    "causal_conv": Kernel(_offers, _causal_conv),
+    "delta_rule": Kernel(_offers, _delta_rule),
+    "delta_layer": Kernel(functools.partial(_offers, executed=()), _delta_layer),
 }

@@ -25,6 +25,7 @@ SLOW = [
         "test_attend.py",
         "test_causal_conv.py",
         "test_delta_rule.py",
+        "test_delta_layer.py",
         "test_cached_attention.py",
         "test_attention_layer.py",
         pytest.param(

@@ -15,6 +15,7 @@ import weakref
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fp4pass.ops import BOUND
 from tests.search.stand_ins import scaled_product
 
 aten = torch.ops.aten
@@ -54,6 +55,9 @@ class Shadows(TorchDispatchMode):
         operands = _tensors([args, list(kwargs.values())])
         if any(type(t) not in (torch.Tensor, torch.nn.Parameter) for t in operands):
             return NotImplemented  # a subclass runs ops on its inner tensors, which come back here
+        if func in BOUND:  # its steps round, and write to its states
+            with self:
+                return BOUND[func].definition(*args[:-1])
         with self:  # inside a subclass, `to` and `reshape` arrive whole, and pass for views
             if func.is_view and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
@@ -213,13 +217,7 @@ def _call_wide(func, args, kwargs, sample):
         return sample(value).float() if value.dtype in ROUNDED else value
 
     func = scaled_product if func == aten._scaled_mm.default else func
-    wide = convert(args)
-    result = func(*wide, **{key: convert(value) for key, value in kwargs.items()})
-    if narrow:  # so it wrote to copies
-        for parameter, given, copy in zip(func._schema.arguments, args, wide, strict=False):
-            if parameter.is_write:
-                sample(given).copy_(copy)
-    return result
+    return func(*convert(args), **{key: convert(value) for key, value in kwargs.items()})
 
 
 def disagreement(actual, eager, shadows):

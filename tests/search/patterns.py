@@ -2,7 +2,7 @@
 
 import contextlib
 
-from tests.search import attention_layers, experts, linears, moe, weights
+from tests.search import attention_layers, delta_net, experts, linears, moe, weights
 
 NORMS = (
     "{w} * (f * torch.rsqrt(f.pow(2).mean(-1, keepdim=True) + 1e-06)).to({x}.dtype)",
@@ -138,6 +138,7 @@ PATTERNS = {  # with their shares
     attention: 11,
     attention_layer: 6,
     counters: 5,
+    delta_net.delta_layer: 7,
 }
 NARROW = {gathered_experts, sorted_experts}  # wider, their shadows would take gigabytes
 

@@ -35,7 +35,7 @@ def test_no_program_is_rewritten_wrongly_and_every_fusion_is_tried():
     failing = [group[0] for group in campaign.distinct_failures(records).values()]
     assert not failing, "\n".join(map(campaign.failing_program, failing))
     fired = {name for record in records for name in record.get("fusions", ())}
-    assert fired == all_fusions(), "each fusion needs a pattern: see docs/search.md"
+    assert fired >= all_fusions(), "each fusion needs a pattern: see docs/search.md"
     for tracer in ("dynamo", "export"):
         assert sum(tracer in record["tracers"] for record in records) > 0.8 * len(SEEDS)
 

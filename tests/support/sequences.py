@@ -7,6 +7,7 @@ import torch
 
 from fp4pass.lowering.backends import BACKENDS
 from fp4pass.lowering.targets import arch_of
+from fp4pass.ops.op import BoundOp
 from tests.support.under_test import INTERPRETING, to_device
 
 
@@ -24,7 +25,8 @@ class Way:
     def run(self, op, *operands):
         kernel = BACKENDS[self.backend].kernel(op.name, op.definition).run
         operands = to_device(operands, self.device)
-        op.problem(*operands)
+        if isinstance(op, BoundOp):
+            op.problem(*operands)
         return kernel(*operands, arch_of(torch.device(self.device))).cpu()
 
 
@@ -39,6 +41,7 @@ def _ways():
 
 
 each_way = pytest.mark.parametrize("way", _ways())
+each_kernel_way = pytest.mark.parametrize("way", [w for w in _ways() if w.id != "definition"])
 
 
 def ragged(length):
