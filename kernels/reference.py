@@ -58,15 +58,17 @@ def product(x: Tensor, weight: Projection) -> Tensor:
 
 
 def _product_of_chunk(x: Tensor, weight: Projection) -> Tensor:
-    """A row's scales multiply the finished sum, as in every kernel.
+    """A row's scales multiply the weights, but one that is not finite the finished sum.
 
-    The pass may have folded a factor into them. An infinite one must give an infinity, as it did
-    in the source, and not the NaN of a sum of infinities.
+    The pass may have folded in a factor from after the matmul. An infinite one must give an
+    infinity, as it did in the source, and not the NaN of a sum of infinities.
     """
     values, factors = factored(weight)
+    for factor in factors:
+        values.mul_(factor.where(factor.isfinite(), 1).reshape(-1, 1))
     out = F.linear(x, values)
     for factor in factors:
-        out = out * factor
+        out = out * factor.where(~factor.isfinite(), 1)
     return out if weight.bias is None else out + weight.bias.float()
 
 

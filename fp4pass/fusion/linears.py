@@ -19,7 +19,6 @@ from fp4pass.lowering.choice import first_offer
 from fp4pass.lowering.problem import Offer, Problem, Refusal
 from fp4pass.ops import fused_linear
 
-_HALVES = (torch.bfloat16, torch.float16)
 _Kernel = tuple[str, Offer]  # a backend, and its offer
 
 
@@ -73,7 +72,8 @@ def _read_plain(context: Context, node: Node) -> Linear | Refusal | None:
         return None
     x, weight, bias = (argument(node, index) for index in range(3))
     casts: tuple[Node, ...] = ()
-    if bias is None and all(_is_widened(each, dtype_of(node)) for each in (x, weight)):
+    are_cast = all(map(nodes.is_cast, (x, weight)))
+    if are_cast and bias is None and {dtype_of(n) for n in (node, x, weight)} == {torch.float32}:
         casts, x, weight = (x, weight), argument(x, 0), argument(weight, 0)
     given = [value(each) for each in (x, weight, bias) if each is not None]
     if not all(map(torch_private.is_plain, given)) or not nodes.is_float(x):
@@ -94,11 +94,6 @@ def _read_plain(context: Context, node: Node) -> Linear | Refusal | None:
     kernel = first_offer(problem, target, context.allowed_backends)
     source = _Source(node, x, casts, (weight, None, None, bias), problem)
     return _with_kernel(context, source, target.arch.name, lambda tokens: kernel)
-
-
-def _is_widened(node: Node, dtype: torch.dtype) -> bool:
-    is_wide = nodes.is_cast(node) and dtype_of(node) == dtype == torch.float32
-    return is_wide and dtype_of(argument(node, 0)) in _HALVES
 
 
 class _Source(NamedTuple):

@@ -20,7 +20,7 @@ def test_doctor_passes():
         "no GPU (cpu)" in result.output
         and f"torch {torch.__version__.split('+')[0]}" in result.output
     )
-    assert "39 of 39 kernels match" in result.output
+    assert "52 of 52 kernels match" in result.output
 
 
 def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch):
@@ -42,7 +42,7 @@ def test_doctor_reports_a_wrong_kernel_and_a_failing_one_and_goes_on(monkeypatch
     assert result.exit_code == 1
     table = result.stderr
     assert table.count("WRONG") == 12 and "FAILED  RuntimeError: no kernel image" in table
-    assert "24 of 39 kernels match" in table
+    assert "37 of 52 kernels match" in table
 
     found = json.loads(result.stdout, parse_constant=pytest.fail)  # NaN is not JSON
     assert (found["passed"], found["gpu_fault"]) == (False, None)

@@ -224,8 +224,8 @@ def test_only_linears_and_views_remain_of_a_family(family, tracer):
     found = check(model, x, tracer=tracer, fusions="all", **ON_REFERENCE)
     assert parts(found) == expected
     ops = [op for op in found.ops if op not in ("view", "reshape", "getitem")]
-    after_the_router = set(ops[ops.index("linear") :]) - {"_assert_tensor_metadata"}
-    assert after_the_router <= {"linear", "fused_linear", "routing", "moe_block"}
+    launches = {"lowered_linear", "fused_linear", "routing", "moe_block"}
+    assert set(ops) - {"_assert_tensor_metadata"} <= launches
     assert "routing" in ops
 
 

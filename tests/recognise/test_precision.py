@@ -75,6 +75,13 @@ def test_weights_that_are_divided_by_zero_give_nan(scaled, tracer):
     assert len(found.layers) == 1 and expected.isnan().all() and actual.isnan().all()
 
 
+def test_a_small_scale_keeps_a_huge_input_in_range():
+    data, scale = torch.full((64, 64), 448.0).to(E4M3), torch.tensor(1e-6)
+    model = Module(lambda m, x: F.linear(x, m.data.float() * m.scale), data=data, scale=scale)
+    found, actual, expected = both_ways(model, torch.full((1, 64), 1e38))
+    assert len(found.layers) == 1 and relative_error(actual, expected) < 1e-5
+
+
 @both_tracers
 def test_float64_factors_are_multiplied_in_float64(tracer):
     large, small = torch.tensor([1e60, 1e-60], dtype=torch.float64).unbind()

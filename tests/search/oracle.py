@@ -107,8 +107,7 @@ class Shadows(TorchDispatchMode):
         if func == aten.gelu.default:
             self._view(outputs[0]).add_(samples[id(args[0])] * self._gelu_noise(outputs[0]))
         if func == aten._scaled_dot_product_flash_attention_for_cpu.default:
-            # A query that is not finite makes the formula NaN, where this kernel can give zeros.
-            self._view(outputs[0]).add_((0 * samples[id(args[0])]).sum(-1, keepdim=True))
+            self._view(outputs[0]).add_(_nan_scores(*(samples[id(each)] for each in args[:2])))
         if func.name() in GROUPED and _has_falling_offsets(*args, **kwargs):
             self._view(outputs[0]).fill_(torch.nan)
 
@@ -170,6 +169,16 @@ class Shadows(TorchDispatchMode):
         return whole.as_strided(shape, strides, tensor.storage_offset())
 
 
+def _nan_scores(query, keys):
+    """NaN for a query that is not finite or that meets a NaN key, and else zero.
+
+    The formula is NaN there, but torch's fused attention on the CPU can give zeros.
+    """
+    by_head = keys.isnan().flatten(-2).any(-1)
+    poisoned = by_head.repeat_interleave(query.shape[-3] // keys.shape[-3], -1)[..., None, None]
+    return (0 * query).sum(-1, keepdim=True).where(~poisoned, torch.nan)
+
+
 def _has_falling_offsets(a, b, offs=None, *_, **__):
     """Both ops ask for cumulative counts. On the CPU, they read others as Python's slices would."""
     return offs is not None and bool((offs.diff(prepend=offs.new_zeros(1)) < 0).any())
@@ -225,10 +234,11 @@ def disagreement(actual, eager, shadows):
 
     Nothing is asked of an element that the source does not keep finite, with or without rounding.
     """
+    is_exact = actual == shadows[0].to(actual.dtype)  # which may be an overflow
     actual, eager, shadows = actual.double(), eager.double(), shadows.double()
     exact = shadows[0]
     allowed = MARGIN * (torch.cat([shadows, eager[None]]) - exact).abs().amax(0)
-    wrong = allowed.isfinite() & ~((actual - exact).abs() <= allowed)
+    wrong = allowed.isfinite() & ~((actual - exact).abs() <= allowed) & ~is_exact
     if not wrong.any():
         return None
     at = tuple(wrong.nonzero()[0].tolist())
