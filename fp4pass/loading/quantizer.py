@@ -10,7 +10,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4pass import imports
-from fp4pass.loading import counting
+from fp4pass.loading import counting, upcasts
 from fp4pass.state import PackedWeight
 
 _METHOD: Any = "fp4pass"
@@ -38,6 +38,7 @@ class Quantizer(HfQuantizer):
 
         They cannot be removed yet, because a model's `_init_weights` looks them up by name.
         """
+        upcasts.drop_harmful(model)
         untie(model, self.quantization_config.layers)
         resize(model, self.quantization_config.shapes)
         for name in self.quantization_config.layers:

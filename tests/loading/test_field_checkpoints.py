@@ -61,3 +61,14 @@ def test_on_a_gpu(name):
     assert packed_layers(model)
     out = model.generate(ids[:1, :4].cuda(), min_new_tokens=4, max_new_tokens=4, do_sample=False)
     assert out.shape == (1, 8)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", NAMES)
+def test_in_16_bits_the_packed_layers_are_given_16_bits(name, dtype):
+    model, given = fp4pass.load(FOLDER / name, "cpu", dtype), set()
+    for layer in model.modules():
+        if isinstance(layer, fp4pass.QuantLinear | fp4pass.QuantExperts):
+            layer.register_forward_pre_hook(lambda _, args: given.add(args[0].dtype))
+    assert logits(model, expected(name)[0]).isfinite().all()
+    assert given == {dtype}

@@ -184,6 +184,15 @@ def write_fp4_experts_in_fp8(folder):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_that_are_kept_in_float32_do_not_fail_the_first_call(tmp_path, dtype):
+    write_fp4_experts_in_fp8(tmp_path)
+    model = fp4pass.load(tmp_path, "cpu", dtype)
+    assert model(IDS).logits.dtype == dtype
+    assert model.model.layers[0].self_attn.sinks.dtype == torch.float32
+
+
+@pytest.mark.quick
 @pytest.mark.parametrize("device", DEVICES)
 def test_fp4_experts_and_a_grouped_linear_in_an_fp8_model(tmp_path, device):
     model = check(tmp_path, write_fp4_experts_in_fp8(tmp_path), device)
