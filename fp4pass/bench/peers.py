@@ -208,7 +208,7 @@ def portable(layer: Layer, case: Case, tokens: Sequence[int]) -> Call | None:
     if not case.experts:
         return lambda x: direct.linear(x, weights[0], "16bit", PORTABLE)
     block = Experts(None, None, weights[0], "silu").of(weights)
-    return lambda *inputs: direct.experts(*inputs, block, "16bit", PORTABLE)
+    return lambda x, ids, routing: direct.experts(x, ids, routing, block, "16bit", PORTABLE)
 
 
 CONTENDERS: dict[str, Contender] = {

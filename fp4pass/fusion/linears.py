@@ -89,7 +89,8 @@ def _read_plain(context: Context, node: Node) -> Linear | Refusal | None:
         return None
     if any(layer.problem.batch_invariant for layer in context.layers):
         return matching.BATCH_INVARIANT
-    problem = Problem(fused_linear.OP.name, PLAIN, *nodes.shape_of(weight), dtype_of(x))
+    n, k = nodes.shape_of(weight)
+    problem = Problem(fused_linear.OP.name, PLAIN, n, k, dtype_of(x))
     target = context.target(traced.device)
     kernel = first_offer(problem, target, context.allowed_backends)
     source = _Source(node, x, casts, (weight, None, None, bias), problem)

@@ -5,7 +5,7 @@
 // 12 logic instructions for a word, and not 7.
 //
 // Macros: K, THREADS.
-#include "decode.cuh"
+#include "partners.cuh"
 
 struct Arguments {
   const u16* x;  // [tokens, K]

@@ -55,12 +55,6 @@ INLINE void move_e2m1(u32 (&pairs)[4], u32 word) {
   }
 }
 
-// The 16-bit values that go with pair i, out of the eight that go with the word.
-INLINE u32 partners(const uint4& values, int i) {
-  const u32* in_order = (const u32*)&values;
-  return permute(in_order[i / 2], in_order[i / 2 + 2], i % 2 ? 0x7632 : 0x5410);
-}
-
 // Moves the two E4M3 bytes in one half of `word`. Extending each to 16 bits copies its sign all the
 // way up, so that a single shift places both the sign and the rest.
 INLINE u32 move_e4m3(u32 word, bool upper) {

@@ -1,4 +1,4 @@
-// out = activate(gate(x), up(x)) for FP4 weights and many tokens, on Hopper.
+// Linears that share an input, or experts, for FP4 weights and many tokens, on Hopper.
 //
 // The product is computed transposed, so that the weights are wgmma's A operand, which can come
 // from registers: they are decoded on their way from shared memory and never stored expanded.
@@ -8,13 +8,13 @@
 // the result is in that order, for a next product.
 //
 // Other macros: TOKENS (in a tile), CONSUMERS (warpgroups, each with 64 rows of A), STAGES, RESIDENT
-// (blocks on a multiprocessor), GATED, GROUPED, SCALE_UNIT (the type in which scales can be loaded),
-// SHARED_BYTES.
+// (blocks on a multiprocessor), GROUPED, ROW_TILES (of all outputs), SCALE_UNIT (the type in which
+// scales can be loaded), SHARED_BYTES.
 #include "hopper.cuh"
+#include "outputs.cuh"
 #include "schedule.cuh"
-#include "weight.cuh"
 
-static_assert(BITS == 4 && HALF == MMA_HALF);
+static_assert(BITS == 4 && HALF == MMA_HALF && !WIDE);
 
 constexpr int STEP = 128, STEP_BYTES = STEP / 2, STEPS = ceil_div(K, STEP);
 constexpr int MATRICES = GATED ? 2 : 1;
@@ -46,13 +46,26 @@ struct Shared {
 static_assert(sizeof(Stage) % 1024 == 0 && sizeof(Shared) <= SHARED_BYTES);
 
 struct Arguments {
-  TensorMap x, data[MATRICES];
-  Weight weights[MATRICES];
+  TensorMap x, data[OUTPUTS][MATRICES];
+  Weight weights[OUTPUTS][MATRICES];
   Work work;
-  u16* out;  // [tokens, N]
+  Residual residual;
+  Output outputs[OUTPUTS];
 };
 
-using Tiles = Schedule<STEPS, ceil_div(N, ROWS)>;
+using Tiles = Schedule<STEPS, ROW_TILES>;
+
+// A tile's rows, within one output of n. Those past the end repeat the last, and are never stored.
+struct Rows {
+  int output, first, n;
+
+  INLINE Rows(const Arguments& args, const Piece& piece) {
+    const Place place = locate<ROWS>(args.outputs, piece.row_tile);
+    output = place.output, first = place.index * ROWS, n = OUTPUTS == 1 ? N : args.outputs[output].n;
+  }
+
+  INLINE int at(int offset) const { return min(first + offset, n - 1); }
+};
 
 // A row's stored scales for one step. Their rows are too short and unaligned for the copy engine.
 struct StoredScales {
@@ -93,9 +106,10 @@ INLINE void produce(Shared& shared, const Arguments& args, int warp) {
   const int lane = threadIdx.x % 32;
   Piece piece;
   if (Tiles ahead(args.work); !GROUPED && lane == 0 && ahead.next(piece)) {
+    const Rows rows(args, piece);
     const int end = min(piece.end_step, piece.first_step + 16);
     NO_UNROLL for (int step = piece.first_step + warp; step < end; step += 4) {
-      for (auto& map : args.data) map.prefetch_into_l2(0, piece.row_tile * ROWS, step * STEP_BYTES);
+      for (auto& map : args.data[rows.output]) map.prefetch_into_l2(0, rows.first, step * STEP_BYTES);
     }
     args.x.prefetch_self();
   }
@@ -103,14 +117,13 @@ INLINE void produce(Shared& shared, const Arguments& args, int warp) {
 
   u32 count = 0;
   for (Tiles tiles(args.work); tiles.next(piece);) {
-    const int first_row = piece.row_tile * ROWS;
+    const Rows rows(args, piece);
     NO_UNROLL for (int step = piece.first_step; step < piece.end_step; ++step, ++count) {
       if (count % PRODUCERS != warp) continue;
       StoredScales scales[MATRICES][ROWS / 32];
       UNROLL for (int m = 0; m < MATRICES; ++m) {
         UNROLL for (int i = 0; i < ROWS / 32; ++i) {
-          const int row = min(first_row + 32 * i + lane, N - 1);
-          scales[m][i].load(args.weights[m].scales(piece.expert, row), step);
+          scales[m][i].load(args.weights[rows.output][m].scales(piece.expert, rows.at(32 * i + lane)), step);
         }
       }
       Stage& stage = shared.stages[count % STAGES];
@@ -119,7 +132,7 @@ INLINE void produce(Shared& shared, const Arguments& args, int warp) {
       if (lane == 0) {
         full.arrive_expecting(sizeof(stage.x) + sizeof(stage.data));
         UNROLL for (int m = 0; m < MATRICES; ++m) {
-          args.data[m].copy(stage.data[m], piece.expert, first_row, step * STEP_BYTES, full);
+          args.data[rows.output][m].copy(stage.data[m], piece.expert, rows.first, step * STEP_BYTES, full);
         }
         UNROLL for (int i = 0; i < 2; ++i) {
           args.x.copy(stage.x[i], 0, piece.first_token, step * STEP + 64 * i, full);
@@ -223,18 +236,28 @@ INLINE void multiply(Sums& sums, const Stage& stage, int warp, Callback earlier_
   }
 }
 
-INLINE void store(u16* out, const Sums& sums, const Finish (&finish)[2], const Piece& piece, int warp) {
-  const int t = threadIdx.x % 4, row = piece.row_tile * ROWS + place_of(0, warp, threadIdx.x % 32 / 4);
-  const int tokens = row < N ? piece.tokens - 2 * t : 0;
-  out += i64(piece.first_token + 2 * t) * N + row;
+INLINE void store(const Arguments& args, const Sums& sums, const Finish (&finish)[2], const Piece& piece,
+                  const Rows& rows, int warp) {
+  const int t = threadIdx.x % 4, row = rows.first + place_of(0, warp, threadIdx.x % 32 / 4);
+  const int first_token = piece.first_token + 2 * t, tokens = row < rows.n ? piece.tokens - 2 * t : 0;
+  const auto token_of = [](int i) { return i / 2 * 8 + i % 2; };
+  // Every residual is loaded before anything is stored, which might be the same memory.
+  float residuals[TOKENS / 4][2 / MATRICES];
   UNROLL for (int i = 0; i < TOKENS / 4; ++i) {
-    const int token = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+    UNROLL for (int j = 0; j < 2 / MATRICES; ++j) {
+      residuals[i][j] = token_of(i) < tokens ? args.residual.at(first_token + token_of(i), row + j) : -0.f;
+    }
+  }
+  u16* out = (u16*)args.outputs[rows.output].values + i64(first_token) * rows.n + row;
+  UNROLL for (int i = 0; i < TOKENS / 4; ++i) {
+    const int at = i / 2 * 4 + i % 2;
     const float first = finish[0](sums[at]), second = finish[1](sums[at + 2]);
-    if (token >= tokens) continue;
-    if (GATED) {
-      out[i64(token) * N] = narrow<HALF>(activate(second, first));
+    if (token_of(i) >= tokens) continue;
+    u16* to = out + i64(token_of(i)) * rows.n;
+    if constexpr (GATED) {
+      *to = narrow<HALF>(activate(second, first) + residuals[i][0]);
     } else {
-      *(u32*)(out + i64(token) * N) = narrow_pair<HALF>(activate(first), activate(second));
+      *(u32*)to = narrow_pair<HALF>(activate(first) + residuals[i][0], activate(second) + residuals[i][1]);
     }
   }
 }
@@ -244,10 +267,11 @@ INLINE void consume(Shared& shared, const Arguments& args, int warp) {
   u32 next = 0, phase = 0;
   Piece piece;
   for (Tiles tiles(args.work); tiles.next(piece);) {
+    const Rows rows(args, piece);
     Finish finish[2];
     UNROLL for (int i = 0; i < 2; ++i) {
-      const int row = min(piece.row_tile * ROWS + row_of(i, warp, threadIdx.x % 32 / 4), N - 1);
-      finish[i] = Finish(args.weights[i % MATRICES], piece.expert, row);
+      const int row = rows.at(row_of(i, warp, threadIdx.x % 32 / 4));
+      finish[i] = Finish(args.weights[rows.output][i % MATRICES], piece.expert, row);
     }
     Sums sums = {};
     UNROLL for (float& sum : sums) pin(sum);
@@ -268,7 +292,7 @@ INLINE void consume(Shared& shared, const Arguments& args, int warp) {
       tiles.hand_over<WARPS>(sums, warp);
     } else {
       if (!GROUPED && piece.first_step > 0) tiles.collect<WARPS>(sums, warp, piece.tile);
-      store(args.out, sums, finish, piece, warp);
+      store(args, sums, finish, piece, rows, warp);
     }
   }
 }

@@ -9,6 +9,7 @@
 // Macros: GROUPS (of 8 rows), TOKEN_TILES (of 8 tokens), WARPS, DEPTH (chunks in flight),
 // ALIGNED (rows start on 16 bytes and their scales on 2; otherwise on 8 and 1).
 #pragma once
+#include "partners.cuh"
 #include "staging.cuh"
 #include "weight.cuh"
 

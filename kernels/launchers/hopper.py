@@ -10,8 +10,11 @@ from torch import Tensor
 from fp4pass.kernels.chip import Chip, multiprocessors
 from fp4pass.kernels.launchers.arguments import (
     BoundLinear,
+    Results,
     Shape,
     aligned,
+    cdiv,
+    new_outputs,
     next_power_of_2,
     prepare,
     same_tiles,
@@ -19,7 +22,7 @@ from fp4pass.kernels.launchers.arguments import (
     with_aligned_rows,
 )
 from fp4pass.kernels.launchers.schedule import split
-from fp4pass.kernels.operands import Experts, Format, Groups, Projection
+from fp4pass.kernels.operands import Experts, Format, Fused, Groups, Projection
 from fp4pass.kernels.runtime.driver import Kernel, tensor_map
 
 STEP = 128
@@ -61,7 +64,13 @@ def _wgmma_macros(tokens: int, dtype: torch.dtype) -> dict[str, int | str]:
 
 @functools.cache
 def pipeline_kernel(
-    shape: Shape, tile: Tile, gated: bool, grouped: bool, scale_unit: int, chip: Chip
+    shape: Shape,
+    results: Results,
+    tile: Tile,
+    row_tiles: int,
+    grouped: bool,
+    scale_unit: int,
+    chip: Chip,
 ) -> Kernel:
     """The kernel for one shape and tile.
 
@@ -71,12 +80,13 @@ def pipeline_kernel(
     stages = min(8, (chip.shared_memory // tile.resident - 1024) // stage_bytes)
     macros = {
         **shape.macros(chip),
+        **results.macros(),
         **{name.upper(): int(value) for name, value in tile._asdict().items()},
         **_wgmma_macros(tile.tokens, shape.dtype),
         "STAGES": stages,
         "SHARED_BYTES": stages * stage_bytes,
-        "ARRANGED_OUTPUT": int(shape.activation != "none"),
-        "GATED": int(gated),
+        "ARRANGED_OUTPUT": int(grouped and shape.activation != "none"),
+        "ROW_TILES": row_tiles,
         "GROUPED": int(grouped),
         "SCALE_UNIT": f"u{8 * scale_unit}",
     }
@@ -128,22 +138,28 @@ def grouped_tile(tokens: int) -> Tile:
 
 
 def _bind(
-    matrices: Sequence[Projection],
+    layer: Fused,
     dtype: torch.dtype,
-    activation: str,
     groups: Groups | None,
     tile: Tile,
     token_tiles: int,
     chip: Chip,
-) -> Callable[[Tensor, int, int], Tensor]:
+) -> Callable[[Tensor, int, int], list[Tensor]]:
     """The launch for prepared weights, and an x that fills `token_tiles` tiles."""
-    first, rows = matrices[0], tile.rows // len(matrices)
-    n, k, device = first.n, first.k, first.data.device
-    shape = Shape(first.format, n, k, dtype, first.tiled, activation)
-    unit = min(map(_scale_unit, matrices))
-    kernel = pipeline_kernel(shape, tile, len(matrices) == 2, groups is not None, unit, chip)
+    matrices, results, widths, residual = (
+        layer.projections,
+        Results.of(layer),
+        layer.widths,
+        layer.residual,
+    )
+    k, device = matrices[0].k, matrices[0].data.device
+    rows = tile.rows // 2 if results.gated else tile.rows
+    row_tiles, unit = sum(cdiv(n, rows) for n in widths), min(map(_scale_unit, matrices))
+    kernel = pipeline_kernel(
+        Shape.of(layer, dtype), results, tile, row_tiles, groups is not None, unit, chip
+    )
 
-    tiles, slots = -(-n // rows) * token_tiles, multiprocessors(device) * tile.resident
+    tiles, slots = row_tiles * token_tiles, multiprocessors(device) * tile.resident
     if groups is None:
         blocks, streamed = split(tiles, -(-k // STEP), slots)
     else:
@@ -159,42 +175,62 @@ def _bind(
     for weight in matrices:
         weights += weight_fields(weight)
     schedule = tiles, streamed, 0 if groups is None else groups.tiles.data_ptr()
-    padding = (0,) * (-(len(weights) + 7) % 8)  # the struct is aligned to 64 bytes
+    padding = (0,) * (-(len(weights) + 2 * len(widths)) % 8)  # the struct is aligned to 64 bytes
     box = (1, tile.tokens, 64)
 
-    def launch(x: Tensor, tokens: int, stride: int) -> Tensor:
-        out = x.new_empty((*x.shape[:-1], n))
+    def launch(x: Tensor, tokens: int, stride: int) -> list[Tensor]:
+        outputs, written = new_outputs(x, widths, residual, wide=False)
         scratch = x.new_empty(scratch_bytes, dtype=torch.uint8) if streamed else None
         flags = 0 if scratch is None else scratch.data_ptr()
         layout = (1, tokens, k), (tokens * stride, stride, 1), 2
         x_map = tensor_map(device.index, x.data_ptr(), *layout, box)
-        written = flags, flags + flag_bytes, out.data_ptr()
-        kernel.launch(device, blocks, (*x_map, *weights, tokens, *schedule, *written, *padding))
-        return out
+        work = tokens, *schedule, flags, flags + flag_bytes
+        kernel.launch(device, blocks, (*x_map, *weights, *work, *written, *padding))
+        return outputs
 
     return launch
 
 
+def _bind_dense(
+    layer: Fused, dtype: torch.dtype, tokens: int, is_arranged: bool, chip: Chip
+) -> tuple[Tile, Callable[[Tensor, int, int], list[Tensor]]]:
+    """The tile, and a launch that first arranges x if the tile wants that and nothing has."""
+    first, n = layer.projections[0], sum(weight.n for weight in layer.projections)
+    tile = dense_tile(tokens, n, first.k, multiprocessors(first.data.device))
+    tile = arranged_tile(tile) if is_arranged else tile
+    multiply = _bind(layer, dtype, None, tile, cdiv(tokens, tile.tokens), chip)
+    if is_arranged or not tile.arranged:
+        return tile, multiply
+    k = first.k
+    arrange = arrange_kernel(Shape(first.format, 0, k, dtype), chip)
+    return tile, lambda x, tokens, stride: multiply(_arrange(arrange, x, tokens, stride), tokens, k)
+
+
+def arranged_tile(tile: Tile) -> Tile:
+    return tile._replace(arranged=True)
+
+
+def takes(layer: Fused, dtype: torch.dtype, chip: Chip) -> bool:
+    return not layer.wide and all(fits(w.format, dtype, w.n, w.k, chip) for w in layer.projections)
+
+
+def fused(x: Tensor, layer: Fused, chip: Chip, is_arranged: bool = False) -> list[Tensor]:
+    """For a layer without a norm. See fused.py."""
+    layer = layer._replace(projections=[prepare(w, x.dtype, 16) for w in layer.projections])
+    _, launch = _bind_dense(layer, x.dtype, len(x), is_arranged, chip)
+    return launch(x, len(x), x.stride(0))
+
+
 def linear(x: Tensor, weight: Projection, chip: Chip) -> Tensor:
-    x, weight = with_aligned_rows(x, 16), prepare(weight, x.dtype, 16)
-    return bind_linear(weight, x.dtype, len(x), chip).launch(x, len(x), x.stride(0))
+    return fused(with_aligned_rows(x, 16), Fused([weight]), chip)[0]
 
 
 def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip) -> BoundLinear:
     """Bind a prepared weight's launch, for all token counts that use the same tiles as `tokens`."""
-    k = weight.k
-    tile = dense_tile(tokens, weight.n, k, multiprocessors(weight.data.device))
-    multiply = _bind([weight], dtype, "none", None, tile, -(-tokens // tile.tokens), chip)
+    tile, launch = _bind_dense(Fused([weight]), dtype, tokens, False, chip)
     # `dense_tile` changes only after 16 tokens, after 32, and after each multiple of 64.
     served = same_tiles(tokens, min(tile.tokens, 64), least=16)
-    if not tile.arranged:
-        return BoundLinear(served, multiply)
-    arrange = arrange_kernel(Shape(weight.format, 0, k, dtype), chip)
-
-    def launch(x: Tensor, tokens: int, stride: int) -> Tensor:
-        return multiply(_arrange(arrange, x, tokens, stride), tokens, k)
-
-    return BoundLinear(served, launch)
+    return BoundLinear(served, lambda *call: launch(*call)[0])
 
 
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:
@@ -207,7 +243,9 @@ def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: 
     ) -> Tensor:
         x, matrices = with_aligned_rows(x, 16), [prepare(w, x.dtype, 16) for w in matrices]
         tile, token_tiles = grouped_tile(tokens), len(groups.tiles)
-        launch = _bind(matrices, x.dtype, activation, groups, tile, token_tiles, chip)
-        return launch(x, len(x), x.stride(0))
+        launch = _bind(
+            Fused(matrices, activation=activation), x.dtype, groups, tile, token_tiles, chip
+        )
+        return launch(x, len(x), x.stride(0))[0]
 
     return grouped.experts(matmul, tokens, hidden, ids, weights, block, arranged=True)

@@ -6,7 +6,13 @@ from typing import NamedTuple
 import torch
 
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.launchers.arguments import Results, Shape, next_power_of_2
+from fp4pass.kernels.launchers.arguments import (
+    Results,
+    Shape,
+    cdiv,
+    next_power_of_2,
+    prefetched_columns,
+)
 from fp4pass.kernels.launchers.routing import Routing
 from fp4pass.kernels.runtime.driver import Kernel
 
@@ -89,19 +95,15 @@ def project_kernel(
     return Kernel("project", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n)
 
 
-def fused_tile(shape: Shape, matrices: int, tokens: int, norm: bool, sms: int) -> tuple[Tile, int]:
-    """The tile, and the columns of each row that a block prefetches."""
-    tile = project_tile(shape, matrices, tokens, 1, sms, dense=True)
-    return tile, min(shape.k, 8 * 2048 // shape.format.bits)
-
-
 @functools.cache
 def fused_kernel(
     shape: Shape, results: Results, is_aligned: bool, tokens: int, norm: bool, chip: Chip, sms: int
 ) -> tuple[Kernel, int]:
     """The kernel for up to `tokens`, and its blocks."""
     matrices = 2 if results.gated else 1
-    tile, prefetched = fused_tile(shape, matrices, tokens, norm, sms)
+    tile = project_tile(shape, matrices, tokens, 1, sms, dense=True)
+    blocks = tile.blocks(shape.n * matrices)
+    prefetched = prefetched_columns(shape, cdiv(blocks, sms) * 8 * tile.groups)
     macros = tile_macros(shape, tile, is_aligned, None, chip) | results.macros()
     macros.update(TOKENS=tokens, TOKEN_TILES=-(-tokens // 8), NORM=int(norm), PREFETCH=prefetched)
-    return Kernel("fused", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n * matrices)
+    return Kernel("fused", macros, chip.binary, 32 * tile.warps), blocks

@@ -1,5 +1,6 @@
 """Launches cuda/tiled.cu: any format and many tokens, from sm80 on."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,7 +21,7 @@ from fp4pass.kernels.launchers.arguments import (
     with_aligned_rows,
 )
 from fp4pass.kernels.launchers.schedule import Split
-from fp4pass.kernels.launchers.tiled_builds import Plan
+from fp4pass.kernels.launchers.tiled_builds import Plan, Tile
 from fp4pass.kernels.operands import NVFP4, Experts, Format, Fused, Groups, Projection
 
 _TOKEN_UNIT = 16  # every tile's height is a multiple of it
@@ -117,19 +118,22 @@ def bind_linear(
 def experts(hidden: Tensor, ids: Tensor, weights: Tensor, block: Experts, chip: Chip) -> Tensor:
     from fp4pass.kernels.triton import grouped
 
-    height = builds.grouped_height(block.down.format, ids.numel(), block.num_experts, chip)
-    return grouped.experts(
-        lambda *operands: grouped_matmul(*operands, chip), height, hidden, ids, weights, block
-    )
+    tile = builds.grouped_tile(block.down.format, ids.numel(), block.num_experts, chip)
+    matmul = functools.partial(grouped_matmul, tile=tile, chip=chip)
+    return grouped.experts(matmul, tile.tokens, hidden, ids, weights, block)
 
 
 def grouped_matmul(
-    x: Tensor, matrices: Sequence[Projection], activation: str, groups: Groups, chip: Chip
+    x: Tensor,
+    matrices: Sequence[Projection],
+    activation: str,
+    groups: Groups,
+    tile: Tile,
+    chip: Chip,
 ) -> Tensor:
     """Each tile of rows through its own expert. A block takes one tile: few of them are in use."""
     first, prepared = matrices[0], [_prepared(weight, x.dtype) for weight in matrices]
     layer = Fused(prepared, activation=activation)
-    tile = builds.grouped_tile(first.format, first.n * len(matrices), first.k, groups.height, chip)
     row_tiles = cdiv(first.n * len(matrices), tile.slots)
     tiles = row_tiles * len(groups.tiles)
     plan = Plan(tile, row_tiles, tiles, Split(tiles, 0))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.launchers.arguments import Results, Shape, cdiv
+from fp4pass.kernels.launchers.arguments import Results, Shape, cdiv, prefetched_columns
 from fp4pass.kernels.launchers.schedule import Split, split
 from fp4pass.kernels.operands import FP8_BLOCK, Format
 from fp4pass.kernels.runtime.driver import Kernel
@@ -51,21 +51,25 @@ class Tile(NamedTuple):
         return max(self.stages(format, chip) * self.stage_bytes(format), exchanged) + 8 * self.slots
 
 
+# Of those with the same tokens, experts take the first.
 TILES = (
-    Tile(8, 8, 4, 2, 1, 1),
-    Tile(8, 8, 2, 2, 1, 2),
+    Tile(4, 16, 8, 1, 1, 1),
     Tile(4, 8, 4, 2, 1, 1),
-    Tile(8, 8, 4, 1, 1, 2),
-    Tile(4, 8, 4, 1, 2, 1),
     Tile(4, 8, 4, 1, 1, 2),
-    Tile(4, 4, 4, 1, 2, 2),
+    Tile(4, 8, 8, 1, 1, 1),
     Tile(4, 4, 4, 1, 1, 2),
     Tile(4, 4, 2, 1, 2, 2),
+    Tile(4, 4, 2, 1, 4, 1),
     Tile(2, 4, 2, 1, 2, 1),
-    Tile(4, 2, 4, 1, 1, 4),
     Tile(4, 2, 2, 1, 2, 2),
     Tile(2, 2, 2, 1, 1, 2),
 )
+
+# In cycles, fitted to times on an H100.
+_MMAS, _DECODING = 14, 48  # a warp's, in a step: for 8 rows and 8 tokens, and for 8 rows
+_BARRIER = 200  # between two steps
+_WEIGHT_BYTES_A_CYCLE = 25  # that one multiprocessor can load
+_HANDING_OVER, _SUMS_A_CYCLE = 4700, 19  # if blocks share tiles
 
 
 def usable_tiles(format: Format, chip: Chip) -> list[Tile]:
@@ -94,14 +98,17 @@ def plan_with(
 
 
 def cycles(plan: Plan, format: Format, k: int, sms: int) -> float:
+    """The time of the busiest multiprocessor. It has four tensor cores, which its blocks share."""
     tile, (blocks, streamed) = plan.tile, plan.split
-    steps = cdiv(k, SLICE * tile.splits)
-    in_turn = plan.tiles / blocks if streamed else cdiv(plan.tiles, blocks)
-    step = tile.warps / 4 * tile.groups * (13 * tile.token_tiles + 30)
-    step = max(step, tile.stage_bytes(format) / 24)
-    return (
-        cdiv(blocks, sms) * in_turn * steps * step + bool(streamed) * tile.slots * tile.tokens / 4
-    )
+    arithmetic = tile.warps / 4 * tile.groups * (_MMAS * tile.token_tiles + _DECODING)
+    loads = tile.slots * SLICE * tile.splits * format.bits / 8 / _WEIGHT_BYTES_A_CYCLE
+    together = cdiv(blocks, sms)
+    step = max(together * arithmetic + _BARRIER, together * loads)
+    whole_tile = step * cdiv(k, SLICE * tile.splits)
+    if not streamed:
+        return cdiv(plan.tiles, blocks) * whole_tile
+    sums = (1 + cdiv(blocks, plan.tiles)) * tile.slots * tile.tokens
+    return plan.tiles / blocks * whole_tile + _HANDING_OVER + sums / _SUMS_A_CYCLE
 
 
 @functools.lru_cache(maxsize=4096)
@@ -121,18 +128,24 @@ def dense_plan(
     return min(plans, key=lambda plan: cycles(plan, format, k, sms))
 
 
-def grouped_height(format: Format, pairs: int, experts: int, chip: Chip) -> int:
-    """The tokens in an expert's tile: a quarter more than its mean, so that most fit one tile."""
-    heights = sorted({tile.tokens for tile in usable_tiles(format, chip)})
-    return next((h for h in heights if 4 * h * experts >= 5 * pairs), heights[-1])
+def grouped_tile(format: Format, pairs: int, experts: int, chip: Chip) -> Tile:
+    """It holds a quarter more than an expert's mean of tokens, so that most fit one tile.
+
+    An expert's last tile is half empty, so one above 64 tokens pays only if it fills two.
+    """
+    mean = pairs / experts
+    tiles = [tile for tile in usable_tiles(format, chip) if tile.tokens <= max(64, mean / 2)]
+    wanted = min(1.25 * mean, max(tile.tokens for tile in tiles))
+    return min((tile for tile in tiles if tile.tokens >= wanted), key=lambda tile: tile.tokens)
 
 
-def grouped_tile(format: Format, n: int, k: int, height: int, chip: Chip) -> Tile:
-    return next(tile for tile in usable_tiles(format, chip) if tile.tokens == height)
+def reserved_bytes(tile: Tile, format: Format, chip: Chip) -> int:
+    """The shared memory to ask for, which is so much that no more than `resident` blocks fit.
 
-
-def prefetched_columns(format: Format, tile: Tile) -> int:
-    return 8 * 512 // format.bits
+    Blocks that start early go wherever there is room, and would crowd some multiprocessors.
+    """
+    one_too_many = chip.shared_memory // (tile.resident + 1) if chip.has("pdl") else 0
+    return max(tile.shared_bytes(format, chip), one_too_many)
 
 
 @functools.cache
@@ -145,10 +158,10 @@ def tiled_kernel(
     grouped: bool,
     chip: Chip,
 ) -> Kernel:
-    shared = tile.shared_bytes(shape.format, chip)
+    shared = reserved_bytes(tile, shape.format, chip)
     macros = shape.macros(chip) | results.macros()
     macros |= {name.upper(): value for name, value in tile._asdict().items()}
     macros.update(TOKENS=tile.tokens, STAGES=tile.stages(shape.format, chip), SHARED_BYTES=shared)
     macros.update(ROW_TILES=row_tiles, WHOLE=int(whole), GROUPED=int(grouped))
-    macros.update(PREFETCH=prefetched_columns(shape.format, tile))
+    macros.update(PREFETCH=prefetched_columns(shape, tile.slots * tile.resident))
     return Kernel("tiled", macros, chip.binary, 32 * tile.warps, shared)

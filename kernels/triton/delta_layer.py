@@ -29,8 +29,8 @@ class Tile(NamedTuple):
     prefetch: int  # bytes from one prefetch of the state to the next; zero for no prefetching
 
 
-ONE_TOKEN = Tile(warps=8, registers=128, prefetch=64)  # two programs fit a multiprocessor
-SEVERAL_TOKENS = Tile(warps=8, registers=255, prefetch=64)  # the loop would spill with 128
+ONE_TOKEN = Tile(warps=4, registers=255, prefetch=64)  # two programs fit a multiprocessor
+SEVERAL_TOKENS = Tile(warps=8, registers=255, prefetch=64)  # the loop would spill with 4 warps
 
 
 class Rows(NamedTuple):

@@ -259,7 +259,7 @@ def test_a_models_step_has_only_views_around_the_op(family, steps, graphs, monke
 def test_inductor_copies_nothing_between_the_linears(device, monkeypatch):
     only_steps_compiled(monkeypatch)
     model = fp4pass.quantize(model_of("qwen3_5_text").to(device, torch.bfloat16), "nvfp4")
-    decoder = fp4pass.Decoder(model, 16, max_batch=2, fusions="all")
+    decoder = fp4pass.Decoder(model, 16, max_batch=2, fusions="all", mode="default")
     _, (code,) = run_and_get_code(answers, decoder, [[5, 9], [7]], 2)
     lines = code[code.index("def call(") :].splitlines()
     calls = [line for line in lines if "(" in line and not line.lstrip().startswith("#")]

@@ -322,6 +322,7 @@ def test_inductor_adds_no_kernel_and_copies_no_state(new_cache, length, device):
     prompt, first, second = (part.contiguous() for part in x.chunk(3, 1))
     torch._dynamo.maybe_mark_dynamic(first, 0)
     options = FUSED if device == "cpu" else {"fusions": "delta_layer"}
+    options = {**options, "shape_padding": False}  # or Inductor copies the narrow linears' operands
     step = torch.compile(net, backend="fp4pass", fullgraph=True, options=options)
     prompt = net(prompt, cache)
     first, (code,) = run_and_get_code(step, first, cache)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import threading
 
 import pytest
 import torch
@@ -385,12 +386,17 @@ def on_the_gpu(model, x, backend, format):
 
 @pytest.fixture
 def quantizations(monkeypatch):
-    """The launches of our own quantization kernels."""
+    """The launches of our own quantization kernels, but for a trial call's, which has its own thread."""
     from fp4pass.kernels.triton import inputs
 
-    launches = []
+    launches, own = [], threading.current_thread()
+
+    def note(*args, **kwargs):
+        if threading.current_thread() is own:
+            launches.append(1)
+
     for kernel in (inputs._quantize_rows, inputs._quantize_blocks):
-        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *a, **k: launches.append(1)])
+        monkeypatch.setattr(kernel, "pre_run_hooks", [note])
     return launches
 
 

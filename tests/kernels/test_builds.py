@@ -124,7 +124,7 @@ def test_tiled(arch, format, dtype, launched, tmp_path):
     weight = row._replace(data=row.data.expand(8192, -1))
     tiled.linear(torch.empty(1, 1024, dtype=dtype).expand(4096, -1), weight, arch)
     (kernel,) = launched
-    assert kernel.shared_memory <= 99 << 10
+    assert kernel.shared_memory <= arch.shared_memory
     if arch.name == "sm110" and installed_toolchain().ptxas < arch.min_cuda:
         assert kernel.build()  # this Triton's disassembler predates the architecture
         return
@@ -163,6 +163,17 @@ def test_hopper_pipeline(format, dtype, tokens, launched, tmp_path):
         assert "DEPBAR.LE gsb0, 0x1" in code, "the assembler serialised the wgmmas"
         # The 1 KiB that the system reserves is in the static figure, and not in the limit.
         assert (shared - 1024) * kernel.macros["RESIDENT"] <= arch.shared_memory
+
+
+def test_the_fused_pipeline(launched, tmp_path):
+    x, weight = torch.empty(64, 1024, dtype=BF16), projection(random_weight("nvfp4", 512, 1024))
+    fused.fused(x, Fused([weight] * 3, Norm(x[0], 1e-6)), ARCHS["sm90"])
+    fused.fused(x, Fused([weight] * 2, None, "silu", x[:, :512]), ARCHS["sm90"])
+    kinds = [(kernel.name, kernel.macros["ARRANGED"]) for kernel in launched]
+    assert kinds == [("rms_norm", 1), ("pipeline", 1), ("pipeline", 0)]
+    for kernel in launched[1:]:
+        code, _ = disassemble(kernel, tmp_path)
+        assert "DEPBAR.LE gsb0, 0x1" in code and " STL" not in code
 
 
 def test_a_large_layer_has_its_input_arranged(launched):

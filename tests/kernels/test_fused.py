@@ -76,6 +76,17 @@ def test_each_output_has_its_own_weight_scales_and_bias(kernel, format, tokens):
     check(kernel, torch.randn(tokens, 576), layer)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("tokens", [21, 64])
+def test_even_widths(kernel, format, tokens):
+    """On Hopper they go to the pipeline, whose input the norm arranges unless it is kept."""
+    x, residual = torch.randn(tokens, 1120), halves(tokens, 142).to(kernel.dtype)
+    pair, scale = weights(format, 1120, 142, 142), norm(kernel, 1120)
+    check(kernel, x, Fused(weights(format, 1120, 142, 2, 48), scale))
+    check(kernel, x, Fused(pair, scale, "silu", keeps_input=True))
+    check(kernel, x, Fused(pair[1:], None, "gelu", residual))
+
+
 @pytest.mark.parametrize("tokens", [1, 3, 12, 40])
 @pytest.mark.parametrize("wide", [False, True])
 def test_plain_weights_and_a_kept_input(kernel, tokens, wide):

@@ -80,7 +80,7 @@ def test_the_fused_layer_builds(name, dtype):
     early, waits, late = kernels[0].asm["ptx"].rpartition("griddepcontrol.wait")
     assert bool(waits) == ("prefetch.global.L2" in early) == arch.has("pdl")
     assert not re.search(r"\b(ld|st|atom)\.global", early)  # the guess at a row is volatile
-    assert late.count("ld.global.v4.b32") == late.count("st.global.v4.b32") == 16
+    assert late.count("ld.global.v4.b32") == late.count("st.global.v4.b32") == 32
 
 
 @pytest.mark.parametrize("name", ["sm80", "sm90"])

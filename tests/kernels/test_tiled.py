@@ -93,7 +93,8 @@ def test_each_tile_of_rows_goes_through_its_expert(module, device, format, heigh
     table = [(2, height), (2, 3), (0, height - 1), (0, 0)]
     x, groups = halves(4 * height, 192), Groups(torch.tensor(table, dtype=torch.int32), height)
     operands = to_device((x.bfloat16(), [up, gate], "swiglu_oss", groups), device)
-    actual = module.grouped_matmul(*operands, kernel.chip).cpu()
+    tile = next(t for t in usable_tiles(up.format, kernel.chip) if t.tokens == height)
+    actual = module.grouped_matmul(*operands, tile, kernel.chip).cpu()
     for index, (expert, count) in enumerate(table[:3]):
         rows = slice(index * height, index * height + count)
         parts = (reference.linear(x[rows], weight.expert(expert)) for weight in (gate, up))
@@ -116,3 +117,9 @@ def test_the_plan_keeps_the_multiprocessors_busy(name, sms, tokens):
     plan = tiled_builds.dense_plan(FORMATS["nvfp4"], (4096,), 1, 4096, tokens, ARCHS[name], sms)
     assert 0.7 * sms <= plan.split.blocks <= sms * plan.tile.resident
     assert plan.tile.tokens <= tokens
+
+
+@pytest.mark.parametrize(("mean", "height"), [(1, 16), (13, 32), (32, 64), (255, 64), (256, 128)])
+def test_the_height_of_the_experts_tiles(mean, height):
+    for format in FORMATS.values():
+        assert tiled_builds.grouped_tile(format, 8 * mean, 8, ARCHS["sm89"]).tokens == height

@@ -8,7 +8,7 @@ import torch
 
 import fp4pass
 from fp4pass.kernels import reference
-from fp4pass.kernels.launchers import hopper, stream
+from fp4pass.kernels.launchers import hopper, stream, tiled
 from fp4pass.kernels.runtime import driver
 from fp4pass.lowering.formats import FORMATS
 from fp4pass.lowering.targets import ARCHS
@@ -39,7 +39,7 @@ def device(request, monkeypatch):
 @pytest.fixture
 def binds(monkeypatch):
     found = []
-    for module in (stream, hopper):
+    for module in (stream, tiled, hopper):
         real = module.bind_linear
         monkeypatch.setattr(
             module, "bind_linear", lambda *a, real=real: found.append(a[2]) or real(*a)

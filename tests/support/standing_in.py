@@ -46,8 +46,8 @@ def _forget_kernels():
     from fp4pass.kernels import triton as package
 
     targets.arch_of.cache_clear()
-    for found in pkgutil.iter_modules(package.__path__):
-        for value in vars(importlib.import_module(f"{package.__name__}.{found.name}")).values():
+    for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        for value in vars(importlib.import_module(found.name)).values():
             if isinstance(value, triton.JITFunction):
                 value.device_caches.clear()
 
