@@ -24,6 +24,7 @@ from fp4pass.lowering.problem import Refusal
 from fp4pass.ops import extended_linear, fused_linear
 
 _MOST_LINEARS = 8  # in one launch, whose arguments must fit 4 KiB
+_CUBLAS_WINS_ABOVE = 32  # tokens, for a 16-bit linear that shares its launch with no other
 # Besides casts and reshapes, what recognition puts between a stored tensor and a linear.
 _MOVABLE = {"fx::get_attr", "getattr", "export::access_subclass_inner_tensor", "view", "permute"}
 _MOVABLE |= {"slice", "expand", "full", "mul", "div", "reciprocal", "nan_to_num"}
@@ -83,9 +84,13 @@ def match(context: Context) -> Iterator[Match | Refusal]:
             grow()
     for launch in (launch for launch in launches.all() if launch.fusions):
         first, most = launch.linears[0], min(linear.most_tokens for linear in launch.linears)
+        is_lone_plain = len(launch.linears) == 1 and first.problem.format == PLAIN
+        most = min(most, _CUBLAS_WINS_ABOVE) if is_lone_plain else most
         if context.token_range(first.x, most):  # last, as it may add a guard
             where, evidence = [linear.node for linear in launch.linears], first.kernel[1].evidence
             yield Match([launch.rewrite()], [matching.entry(where, launch.fusions, evidence)])
+        elif is_lone_plain:
+            yield matching.unfused_linears(f"a lone 16-bit one stays on cuBLAS above {most} tokens")
         else:
             yield matching.unfused_linears(f"the number of tokens is dynamic, and may pass {most}")
 

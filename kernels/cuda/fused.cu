@@ -28,7 +28,7 @@ INLINE void prefetch(const Arguments& args, int first_row) {
   if (NORM && blockIdx.x == 0 && threadIdx.x == 0) prefetch_bytes((const u8*)args.norm.weight, 2 * K);
   if (PREFETCH == 0 || threadIdx.x >= ROWS * MATRICES) return;
   const Place place = place_of(args, first_row + own_row());
-  args.weights[place.output][threadIdx.x / ROWS].prefetch(0, place.index, 0, PREFETCH);
+  args.weights[place.output][threadIdx.x / ROWS].prefetch(place.index, PREFETCH);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)

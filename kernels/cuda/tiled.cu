@@ -5,7 +5,7 @@
 // format. A warp decodes each weight once for all its tokens. Blocks share tiles as schedule.cuh says.
 //
 // Macros: STAGES, RESIDENT, GROUPED, ROW_TILES (of all outputs), WHOLE (a lane's results are one
-// aligned store), PREFETCH (columns of each row, while the last kernel still runs).
+// aligned store).
 #include "outputs.cuh"
 #include "schedule.cuh"
 #include "tiles.cuh"
@@ -236,22 +236,10 @@ INLINE Rows rows_of(const Arguments& args, const Piece& piece, int& output) {
   return {args.weights[output], GROUPED ? piece.expert : 0, place.index * ROWS, int(args.outputs[output].n)};
 }
 
-INLINE void prefetch(const Arguments& args) {
-  Piece piece;
-  if (Tiles ahead(args.work); GROUPED || PREFETCH == 0 || !ahead.next(piece)) return;
-  int output;
-  const Rows rows = rows_of(args, piece, output);
-  const int count = min(PREFETCH, (piece.end_step - piece.first_step) * STEP);
-  for (int rank = threadIdx.x; rank < SLOTS; rank += THREADS) {
-    rows.weight(rank).prefetch(0, rows.row(rank), piece.first_step * STEP, count);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) tiled(const __grid_constant__ Arguments args) {
   Shared& shared = dynamic_shared<Shared>();
   const Lane lane;
   let_next_kernel_start();
-  prefetch(args);
   wait_for_inputs();
 
   Piece piece;

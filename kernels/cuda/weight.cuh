@@ -28,12 +28,11 @@ struct Weight {
     return scale.at(expert, SCALES == Scaling::block ? row / 128 : row);
   }
 
-  // Has L2 fetch some of a row's columns, with their scales.
-  INLINE void prefetch(int expert, int row, int first, int count) const {
-    count = min(count, K - first);
-    prefetch_bytes(data.at(expert, row) + first * BITS / 8, count * BITS / 8);
+  // Has L2 fetch a row's first columns, with their scales.
+  INLINE void prefetch(int row, int count) const {
+    prefetch_bytes(data.at(0, row), count * BITS / 8);
     if (TILED || BLOCK_K > 32) return;
-    prefetch_bytes(scales(expert, row) + first / BLOCK_K, count / BLOCK_K);
+    prefetch_bytes(scales(0, row), count / BLOCK_K);
   }
 };
 

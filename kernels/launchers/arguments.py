@@ -174,12 +174,3 @@ def scaling(format: Format) -> str:
     if format.scale_dtype == torch.float32:
         return "block" if format.block_k else "row"
     return "e8m0" if format.is_mx else "e4m3"
-
-
-def prefetched_columns(shape: Shape, rows: int) -> int:
-    """How much of a multiprocessor's `rows` L2 fetches while the kernel before still runs.
-
-    It is 32 KiB, in runs of 512 bytes. More, or shorter runs, would hold up the loads themselves.
-    """
-    runs = (32 << 10) // (512 * rows)
-    return min(shape.k, runs * 8 * 512 // shape.format.bits)

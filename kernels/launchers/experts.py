@@ -163,12 +163,16 @@ def _gather(x: Tensor, stage: _Stage, call: _Call) -> Tensor:
     """[T or T * paths, K] to [T * paths, N]. A slot whose id is out of range is left unwritten."""
     ids, routing = call.ids, call.routing
     out = x.new_empty((len(ids) * routing.paths, stage.shape.n))
+    # Above 16 tokens the linears take most of L1 as shared memory, which a multiprocessor gives
+    # back only when it is idle. Starting early would leave this kernel too few loads in flight.
+    follows_linears = len(ids) > 16 and stage is (call.first or call.down)
     kernel, blocks = builds.gather_kernel(
         stage.shape,
         is_aligned=stage.is_aligned,
         gated=stage.gated,
         pairs=max(32, next_power_of_2(ids.numel())),
         slots=len(out) // len(x),
+        starts_early=not follows_linears,
         routing=routing,
         chip=call.chip,
     )

@@ -88,6 +88,7 @@ def gather_kernel(
     gated: bool,
     pairs: int,
     slots: int,
+    starts_early: bool,
     routing: Routing,
     chip: Chip,
 ) -> tuple[Kernel, int]:
@@ -100,7 +101,8 @@ def gather_kernel(
     macros.update(GATED=int(gated), TOKEN_TILES=1, PAIRS=pairs, SLOTS=slots)
     macros.update(BY_EXPERT=int(pairs > routing.experts))
     rows = shape.n * (2 if gated else 1)
-    return Kernel("gather", macros, chip.binary, 32 * tile.warps), tile.blocks(rows)
+    kernel = Kernel("gather", macros, chip.binary, 32 * tile.warps, starts_early=starts_early)
+    return kernel, tile.blocks(rows)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ def fused(x: Tensor, layer: Fused, chip: Chip) -> list[Tensor]:
     x, norm, (tokens, k) = with_aligned_rows(x, 16), layer.norm, x.shape
     if layer.residual is not None:
         layer = layer._replace(residual=with_aligned_rows(layer.residual, 2))
-    is_many, kept = tokens > stream.MOST_TOKENS, []
+    is_many, kept = not stream.takes(x, layer), []
     on_pipeline = is_many and hopper.takes(layer, x.dtype, chip)
     # The norm's launch can write x in the order in which the pipeline is fastest.
     is_arranged = on_pipeline and norm is not None and not layer.keeps_input

@@ -197,17 +197,13 @@ def _bind_dense(
     """The tile, and a launch that first arranges x if the tile wants that and nothing has."""
     first, n = layer.projections[0], sum(weight.n for weight in layer.projections)
     tile = dense_tile(tokens, n, first.k, multiprocessors(first.data.device))
-    tile = arranged_tile(tile) if is_arranged else tile
+    tile = tile._replace(arranged=True) if is_arranged else tile
     multiply = _bind(layer, dtype, None, tile, cdiv(tokens, tile.tokens), chip)
     if is_arranged or not tile.arranged:
         return tile, multiply
     k = first.k
     arrange = arrange_kernel(Shape(first.format, 0, k, dtype), chip)
     return tile, lambda x, tokens, stride: multiply(_arrange(arrange, x, tokens, stride), tokens, k)
-
-
-def arranged_tile(tile: Tile) -> Tile:
-    return tile._replace(arranged=True)
 
 
 def takes(layer: Fused, dtype: torch.dtype, chip: Chip) -> bool:

@@ -54,8 +54,16 @@ def bind_linear(weight: Projection, dtype: torch.dtype, tokens: int, chip: Chip)
     return BoundLinear(same_tiles(tokens, height, least=4), launch)
 
 
+def takes(x: Tensor, layer: Fused) -> bool:
+    """Whether `fused` is the kernel for this many tokens."""
+    if not MOST_TOKENS < len(x) <= 2 * MOST_TOKENS:
+        return len(x) <= MOST_TOKENS
+    shape, sms = Shape.of(layer, x.dtype), multiprocessors(x.device)
+    return builds.tile_for_32(shape, 2 if Results.of(layer).gated else 1, sms) is not None
+
+
 def fused(x: Tensor, layer: Fused, chip: Chip) -> list[Tensor]:
-    """One launch, for up to MOST_TOKENS tokens and a norm that `takes_norm`. See fused.py."""
+    """One launch, for a layer that it `takes` and a norm that `takes_norm`. See fused.py."""
     weights = [prepare(w, x.dtype, 8) for w in layer.projections]
     kernel, blocks = builds.fused_kernel(
         Shape.of(layer, x.dtype),

@@ -11,7 +11,6 @@ from fp4pass.kernels.launchers.arguments import (
     Shape,
     cdiv,
     next_power_of_2,
-    prefetched_columns,
 )
 from fp4pass.kernels.launchers.routing import Routing
 from fp4pass.kernels.runtime.driver import Kernel
@@ -95,13 +94,35 @@ def project_kernel(
     return Kernel("project", macros, chip.binary, 32 * tile.warps), tile.blocks(shape.n)
 
 
+def prefetched_columns(shape: Shape, rows: int) -> int:
+    """How much of a multiprocessor's `rows` L2 fetches while the kernel before still runs.
+
+    It is 32 KiB, in runs of 512 bytes. More, or shorter runs, would hold up the loads themselves.
+    """
+    runs = (32 << 10) // (512 * rows)
+    return min(shape.k, runs * 8 * 512 // shape.format.bits)
+
+
+def tile_for_32(shape: Shape, matrices: int, sms: int) -> Tile | None:
+    """The tile for 17 to 32 tokens, if this kernel is the faster one for the weight.
+
+    Each block reads all of x, so one on each multiprocessor must cover the rows. Decoding FP4 would
+    need more warps than there is room for.
+    """
+    groups = cdiv(shape.n, 8 * sms) * matrices
+    if shape.format.bits == 4 or groups > 5:  # the partial sums must fit 48 KiB
+        return None
+    return Tile(groups, 8, 2 if groups > 3 else 3, 1)
+
+
 @functools.cache
 def fused_kernel(
     shape: Shape, results: Results, is_aligned: bool, tokens: int, norm: bool, chip: Chip, sms: int
 ) -> tuple[Kernel, int]:
     """The kernel for up to `tokens`, and its blocks."""
     matrices = 2 if results.gated else 1
-    tile = project_tile(shape, matrices, tokens, 1, sms, dense=True)
+    tall = tile_for_32(shape, matrices, sms) if tokens > 16 else None
+    tile = tall or project_tile(shape, matrices, tokens, 1, sms, dense=True)
     blocks = tile.blocks(shape.n * matrices)
     prefetched = prefetched_columns(shape, cdiv(blocks, sms) * 8 * tile.groups)
     macros = tile_macros(shape, tile, is_aligned, None, chip) | results.macros()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp4pass.kernels.chip import Chip
-from fp4pass.kernels.launchers.arguments import Results, Shape, cdiv, prefetched_columns
+from fp4pass.kernels.launchers.arguments import Results, Shape, cdiv
 from fp4pass.kernels.launchers.schedule import Split, split
 from fp4pass.kernels.operands import FP8_BLOCK, Format
 from fp4pass.kernels.runtime.driver import Kernel
@@ -163,5 +163,4 @@ def tiled_kernel(
     macros |= {name.upper(): value for name, value in tile._asdict().items()}
     macros.update(TOKENS=tile.tokens, STAGES=tile.stages(shape.format, chip), SHARED_BYTES=shared)
     macros.update(ROW_TILES=row_tiles, WHOLE=int(whole), GROUPED=int(grouped))
-    macros.update(PREFETCH=prefetched_columns(shape, tile.slots * tile.resident))
     return Kernel("tiled", macros, chip.binary, 32 * tile.warps, shared)

@@ -96,6 +96,7 @@ class Kernel:
     binary: str
     threads: int
     shared_memory: int = 0  # dynamic, in bytes
+    starts_early: bool = True  # while the kernel before it still runs, if it is built with PDL
     _functions: dict[int, Any] = field(default_factory=dict, repr=False)
     _lock: Any = field(default_factory=threading.Lock, repr=False)
 
@@ -143,7 +144,7 @@ def _config(kernel: Kernel, blocks: int, stream: int) -> Any:
     config.gridDimX, config.blockDimX = blocks, kernel.threads
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes, config.hStream = kernel.shared_memory, stream
-    if kernel.macros["PDL"]:
+    if kernel.macros["PDL"] and kernel.starts_early:
         early = api.CUlaunchAttribute()
         early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1

@@ -244,11 +244,12 @@ def only_steps_compiled(monkeypatch):
 def test_a_models_step_has_only_views_around_the_op(family, steps, graphs, monkeypatch):
     only_steps_compiled(monkeypatch)
     model, prompts = model_of(family), [[5, 9, 2, 41], [7]]
-    options = {"fusions": "all", "allowed_backends": ["reference"]}
+    options = {"fusions": "attention_layer", "allowed_backends": ["reference"]}
     decoder = fp4pass.Decoder(model, 16, max_batch=2, **options)
     assert answers(decoder, prompts, 8) == [uncached(model, prompt, 8) for prompt in prompts]
-    assert graphs and {fused_steps(graph) for graph in graphs} == {steps}
-    for graph in graphs:
+    *layers, head = graphs
+    assert {fused_steps(graph) for graph in layers} == {steps} and not fused_steps(head)
+    for graph in layers:
         names = list(map(op_name, graph.graph.nodes))
         call = names.index("fp4pass::attention_layer")
         around = names[names.index("linear") : names.index("linear", call)]
@@ -260,7 +261,8 @@ def test_inductor_copies_nothing_between_the_linears(device, monkeypatch):
     only_steps_compiled(monkeypatch)
     model = fp4pass.quantize(model_of("qwen3_5_text").to(device, torch.bfloat16), "nvfp4")
     decoder = fp4pass.Decoder(model, 16, max_batch=2, fusions="all", mode="default")
-    _, (code,) = run_and_get_code(answers, decoder, [[5, 9], [7]], 2)
+    _, codes = run_and_get_code(answers, decoder, [[5, 9], [7]], 2)
+    (code,) = (code for code in codes if "fp4pass.attention_layer" in code)
     lines = code[code.index("def call(") :].splitlines()
     calls = [line for line in lines if "(" in line and not line.lstrip().startswith("#")]
     launches = [line for line in calls if any(s in line for s in ("torch.ops.", "cpp_", ".run("))]

@@ -236,6 +236,12 @@ return %1, %3, %4""",
     assert check(with_plain(function), X, **others).ops.count("linear") == 2
 
 
+@pytest.mark.parametrize(("tokens", "left"), [(32, 0), (33, 1)])
+def test_a_lone_plain_linear_stays_on_cublas_for_many_tokens(tokens, left):
+    model = with_plain(lambda m, x: (m.p(x), m.q(x), m.p(2 * x)))
+    assert check(model, torch.randn(tokens, K), **PLAIN).ops.count("linear") == left
+
+
 @both_tracers
 def test_a_router_in_float32_is_not_rounded(tracer):
     def function(m, x):

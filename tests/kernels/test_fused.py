@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fp4pass.kernels import reference
+from fp4pass.kernels.chip import multiprocessors
 from fp4pass.kernels.launchers import fused
 from fp4pass.kernels.operands import Fused, Norm, Projection
 from fp4pass.kernels.tiling import tile_scales
@@ -69,7 +70,7 @@ def test_the_definition():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("tokens", [3, 21])
+@pytest.mark.parametrize("tokens", [3, 21, 35])
 def test_each_output_has_its_own_weight_scales_and_bias(kernel, format, tokens):
     """No width is a whole group of rows, and 576 ends in half a chunk."""
     layer = Fused(weights(format, 576, 141, 3, 37), norm(kernel, 576))
@@ -87,7 +88,7 @@ def test_even_widths(kernel, format, tokens):
     check(kernel, x, Fused(pair[1:], None, "gelu", residual))
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 12, 40])
+@pytest.mark.parametrize("tokens", [1, 3, 12, 27, 40])
 @pytest.mark.parametrize("wide", [False, True])
 def test_plain_weights_and_a_kept_input(kernel, tokens, wide):
     router, gate = (halves(n, 328).to(kernel.dtype) for n in (32, 1))
@@ -102,6 +103,13 @@ def test_token_counts(kernel, tokens):
         weights("nvfp4", 256, 300, 300), None, "silu", halves(tokens, 300).to(kernel.dtype)
     )
     check(kernel, torch.randn(tokens, 256), layer)
+
+
+@pytest.mark.parametrize(("format", "rows", "parts"), [("fp8_block", 38, 1), ("mxfp8", 15, 2)])
+def test_the_tallest_tiles_for_32_tokens(kernel, format, rows, parts):
+    n = rows * (4 if kernel.device == "cpu" else multiprocessors(torch.device("cuda")))
+    layer = Fused(weights(format, 128, *[n] * parts), None, "silu", halves(30, n).to(kernel.dtype))
+    check(kernel, torch.randn(30, 128), layer)
 
 
 @pytest.mark.parametrize(
