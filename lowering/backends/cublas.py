@@ -38,7 +38,6 @@ from fp4pass.lowering.targets import Arch, Target
 from fp4pass.lowering.toolchain import show
 
 _EXECUTED = ("sm90",)
-_WIDENING_EXECUTED: tuple[str, ...] = ()
 _BLACKWELL = "sm100 sm103 sm107 sm120 sm121"  # torch is not known to serve sm110 but per tensor
 _ROWS = f"sm89 sm90 {_BLACKWELL}"
 # (format, input scheme): the architectures
@@ -99,7 +98,7 @@ def _offers_as_fp8(problem: Problem, target: Target) -> list[Offer] | Refusal:
         return f"would widen {problem.format.name} to fp8_channel, but {found}"
     offer = Offer(
         "fp8_token",
-        evidence(target.arch, _WIDENING_EXECUTED),
+        evidence(target.arch, _EXECUTED),
         min_tokens=problem.tokens_for(1024),
         widens=True,
         rounds_weights=problem.format == NVFP4,

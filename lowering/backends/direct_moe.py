@@ -13,7 +13,7 @@ from fp4pass.lowering.problem import (
 )
 from fp4pass.lowering.targets import CPU, Target
 
-_EXECUTED = ()
+_EXECUTED = ("sm90",)
 _LIMITS = {
     "experts": routing.MOST_EXPERTS,
     "picks": routing.MOST_PICKS,

@@ -1,7 +1,5 @@
 """The `triton` backend's kernels for the gated delta rule, its convolution, and the whole layer."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -19,9 +17,7 @@ _LIMITS = {
 }
 
 
-def _offers(
-    problem: Sizes, target: Target, executed: Sequence[str] = _EXECUTED
-) -> list[Offer] | Refusal:
+def _offers(problem: Sizes, target: Target) -> list[Offer] | Refusal:
     for name, size in problem.named:
         most, text = _LIMITS[name]
         if size > most:
@@ -32,7 +28,7 @@ def _offers(
     if not arch.has("bf16"):
         return f"Triton uses no tensor cores on {arch.name}"
     # No Triton that the tests run has a ptxas for sm107.
-    return [Offer("16bit", evidence(arch, executed, compiled=arch.name != "sm107"))]
+    return [Offer("16bit", evidence(arch, _EXECUTED, compiled=arch.name != "sm107"))]
 
 
 def _causal_conv(*operands: Any) -> Tensor:
@@ -58,5 +54,5 @@ def _delta_layer(*arguments: Any) -> Tensor:
 KERNELS = {
     "causal_conv": Kernel(_offers, _causal_conv),
     "delta_rule": Kernel(_offers, _delta_rule),
-    "delta_layer": Kernel(functools.partial(_offers, executed=()), _delta_layer),
+    "delta_layer": Kernel(_offers, _delta_layer),
 }
