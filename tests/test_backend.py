@@ -178,7 +178,6 @@ def test_the_report():
     assert (data["target"], [layer["name"] for layer in data["layers"]]) == ("sm80", ["0.0", "0.1"])
     assert data["layers"][0]["choices"] == [
         {"min_tokens": 1, "backend": "direct", "activations": "16bit", "evidence": "compiled"},
-        {"min_tokens": 17, "backend": "triton", "activations": "16bit", "evidence": "compiled"},
     ]
     assert data["layers"][0]["rejected"]["cutlass"] == "sm80 has no FP4 tensor cores"
     lines = [line.split() for line in str(report).splitlines()]
@@ -195,8 +194,8 @@ def test_the_report():
             {"activations": "fp8"},
             {1: "direct.stream", 17: "direct.pipeline", 1024: "cublas"},
         ),
-        ("mxfp8", {}, {1: "direct.stream", 17: "triton"}),
-        ("mxfp8", {"allowed_backends": "direct"}, {1: "direct.stream"}),
+        ("mxfp8", {}, {1: "direct.stream", 17: "direct.tiled"}),
+        ("mxfp8", {"allowed_backends": "triton"}, {1: "triton"}),
     ],
 )
 def test_the_report_names_the_kernels(format, options, expected):

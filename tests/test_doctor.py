@@ -56,9 +56,7 @@ def test_blackwell_gets_deepgemm_and_flashinfers_harder_paths(arch, listed):
     assert {(*kind, in_graph) for kind in wanted for in_graph in (False, True)} <= kinds(checks)
     for check in checks:
         tokens = [len(call[0]) for call in check.sample.calls]
-        assert (
-            max(tokens) <= check.offer.max_tokens if check.backend == "direct" else 1100 in tokens
-        )
+        assert 1100 in tokens
         if check.backend == "deepgemm":
             scales = check.op.parse(check.sample.calls[0])[-1]
             for weight in getattr(scales, "projections", [scales]):

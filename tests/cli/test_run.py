@@ -65,7 +65,7 @@ def test_fusions_reach_the_compiled_step(tmp_path, monkeypatch, graphs, decoder)
     write(tmp_path)
     out = run(add_tokenizer(tmp_path), "--decoder", decoder, "--fusions", "all")
     assert f"\n{answer(load(tmp_path, 'cpu'))}\n" in out
-    assert [graph.code.count("fused_linear.default") for graph in graphs][-1] == 4
+    assert max(graph.code.count("fused_linear.default") for graph in graphs) == 4
 
 
 @pytest.mark.gpu

@@ -135,6 +135,7 @@ def test_a_group_with_a_stream_gives_back_its_packed_weights():
     group = ModuleGroup([block], cpu, cpu, block, record_stream=True)
     tensors = [*block.parameters(), *block.buffers()]
     group.stream, group.cpu_param_dict = object(), {t: t.data.clone() for t in tensors}
+    group.keep_cpu_copies = True  # as diffusers has it from 0.44 on
     group.offload_()
     assert all(t.data_ptr() == kept.data_ptr() for t, kept in group.cpu_param_dict.items())
 

@@ -40,9 +40,9 @@ def passes(monkeypatch):
     """The B and T of each pass, and its real tokens."""
     found, real = [], layered.LayeredRunner._pass
 
-    def noting(self, size, tokens, code=None):
+    def noting(self, size, tokens, *args, **kwargs):
         found.append((size, tokens, int(self._selection[1].sum())))
-        real(self, size, tokens, code)
+        real(self, size, tokens, *args, **kwargs)
 
     monkeypatch.setattr(layered.LayeredRunner, "_pass", noting)
     return found
@@ -59,7 +59,7 @@ def test_each_kind_of_layer_has_a_graph_for_prompts_and_one_for_steps(
     decoder = Decoder(model, 48, fusions="all")
     for prompt in RAGGED:
         assert list(decoder.generate(prompt, 8)) == generated(model, prompt, 8)
-    assert len(graphs) == 2 * kinds
+    assert len(graphs) == 2 * kinds + 1  # and one for the head
 
 
 def test_without_padding_a_new_length_does_not_compile_either(graphs):

@@ -200,10 +200,7 @@ def test_mxfp8_through_the_functional_interface():
 def test_code_for_hopper_gets_a_kernel_on_ampere():
     model, w = fp8_linear("fp8_channel", per_token)
     (layer,) = fp4pass.explain(model, X.bfloat16(), target="sm80").to_dict()["layers"]
-    assert {(c["backend"], c["activations"]) for c in layer["choices"]} == {
-        ("direct", "16bit"),
-        ("triton", "16bit"),
-    }
+    assert {(c["backend"], c["activations"]) for c in layer["choices"]} == {("direct", "16bit")}
     assert relative_error(lower(model, X).run(X), expected_of(X.view(-1, K), w)) < 1e-5
 
 

@@ -83,6 +83,25 @@ def gated_mlp(d, x):
     return d.let(f"{x} + {make(hidden)}") if d.maybe(0.3) else hidden
 
 
+def plain_linears(d, x):
+    """Ordinary ones, also as routers write them, and beside a quantized one that shares the norm."""
+
+    def make(x):
+        w = d.buffer("plain", f"{d.random(d.width, d.width)} / 8")
+        if d.maybe(0.25):
+            return d.let(f"F.linear({x}.float(), {w}.float()).to({x}.dtype)")
+        bias = d.buffer("bias", d.random(d.width)) if d.maybe(0.4) else None
+        return d.let(f"F.linear({x}, {w}, {bias})")
+
+    normed = _maybe_normed(d, x, 0.5)
+    if d.maybe(0.5):
+        d.program.outputs.append(d.pick(make, _cheap_linears(d), str)(normed))
+    y = make(normed)
+    if d.maybe(0.3):
+        y = d.let(f"{d.pick(*ACTIVATIONS).format(y)} * {make(normed)}")
+    return d.let(f"{x} + {y}") if d.maybe(0.3) else y
+
+
 def gathered_experts(d, x):
     return experts.gathered(d, x, *experts.routing(d))
 
@@ -130,6 +149,7 @@ PATTERNS = {  # with their shares
     residual: 10,
     shared_input: 16,
     gated_mlp: 7,
+    plain_linears: 9,
     gathered_experts: 5,
     sorted_experts: 2,
     quant_experts: 1,

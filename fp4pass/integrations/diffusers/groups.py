@@ -1,4 +1,4 @@
-"""Group offloading with a stream moves a block's buffers to the GPU, but not back."""
+"""Group offloading that keeps CPU copies moves a block's buffers to the GPU, but not back."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ _theirs = ModuleGroup._offload_to_memory
 @functools.wraps(_theirs)
 def _offload(group: Any) -> None:
     _theirs(group)
-    if group.stream is not None:
+    if group.cpu_param_dict:
         for block in group.modules:
             for layer in block.modules():
                 for buffer in layer.buffers() if isinstance(layer, PackedWeight) else ():
