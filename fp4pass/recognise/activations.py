@@ -152,6 +152,9 @@ def _trials(
     repeats = -(-_ELEMENTS // count)
     finite = zip(magnitudes * repeats, itertools.cycle(_STATIC_MAGNITUDES))
     trials = [(magnitude, static, 0.0, 1) for magnitude, static in finite]
+    # Infinity spoils a dynamic scale, so only the largest finite values show a clamp beside it.
+    largest = torch.finfo(dtype).max / (1 if dtype == torch.float16 else 2)
+    trials += [(0, 11, odd, 1) for odd in (largest, -largest)]
     # One such element shows how it spreads. A full tensor at a large scale shows any clamp.
     trials += [(0, -6, odd, 1) for odd in _NON_FINITE] + [
         (0, 11, odd, count) for odd in _NON_FINITE

@@ -133,6 +133,16 @@ def nearly_to_the_top(m, x):
     return (x / scale).to(E4M3), scale
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_clamp_near_the_largest_value_that_the_scale_does_not_see_is_kept(dtype):
+    def quantize(m, x):
+        scale, most = x.abs().amax(1, keepdim=True).float() / 448, torch.finfo(dtype).max / 3
+        return (x.clamp(-most, most) / scale).to(E4M3), scale
+
+    model, _ = fp8_linear("fp8_channel", quantize)
+    assert "fp8_token" not in plan_of(lower(model, X.to(dtype), **EXACT))
+
+
 @pytest.mark.parametrize("quantize", [bounded, with_a_margin, column_dropped, nearly_to_the_top])
 def test_any_other_quantizer_is_kept(quantize):
     model, w = fp8_linear("fp8_channel", quantize)
