@@ -38,6 +38,10 @@ class Inputs:
             return None
         return tensor.detach().cpu()
 
+    def is_argument(self, node: Node) -> bool:
+        """Whether a caller brings this tensor, which is then no part of the model."""
+        return node in self.arguments
+
     def require_same(self, node: Node, build: Builder) -> None:
         """Guard that this input keeps the value that `small_value` gave."""
         raise NotImplementedError
@@ -76,6 +80,9 @@ class CallInputs(Inputs):
             for axis in axes(tensor)
             for symbol in torch_private.symbols(value(node).shape[axis])
         }
+
+    def is_argument(self, node: Node) -> bool:
+        return node in self._positions and not torch_private.is_module_state(node)
 
     def at_most(self, size: Any, most: int) -> bool:
         if super().at_most(size, most):

@@ -88,9 +88,11 @@ def read_weight(matmul: Matmul, flow: Flow, inputs: Inputs) -> Weight:
 
         def factor(leaf: int, window: Window, power: int) -> Factor:
             node = piece.leaves[leaf]
+            sources = filter(nodes.is_tensor, nodes.nearby(node, slices.MAX_NODES))
+            is_given = flow.follows_matmul(node) or any(map(inputs.is_argument, sources))
             if nodes.numel(node) not in (1, meaning.experts) or window.shape[1] > 1:
                 node = window.view(build, node, stacked, with_columns=False)
-            return Factor(node, power, per_row=window.shape[1] > 1)
+            return Factor(node, power, per_row=window.shape[1] > 1, is_given=is_given)
 
         data = view(meaning.data, meaning.format.data_dtype)
         scale = meaning.scale and view(meaning.scale, meaning.format.scale_dtype)

@@ -28,12 +28,13 @@ class Factor(NamedTuple):
     power: int = 1
     per_row: bool = False
     is_late: bool = False  # the source applies it after the matmul
+    is_given: bool = False  # it comes from the call's arguments, which need not be finite
 
     @property
-    def divides(self) -> bool:
-        """Whether finite tensors can make it infinite by a division, its own or an earlier one."""
+    def may_be_infinite(self) -> bool:
+        """Stored scales are finite, but a division, its own or an earlier one, may be by zero."""
         makers = map(nodes.op_name, nodes.nearby(self.node, 16))
-        return self.power < 0 or not _DIVISIONS.isdisjoint(makers)
+        return self.is_given or self.power < 0 or not _DIVISIONS.isdisjoint(makers)
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def _product(build: Builder, parts: Parts, shape: tuple[int, ...]) -> Node | Non
     """Multiply the factors into a float32 scale of `shape`. A lone float32 one is only viewed.
 
     The kernels scale the finished sum, so an infinite scale gives an infinity. Where the source
-    divided the weights by zero it summed infinities of both signs, so that scale becomes NaN.
+    scaled the weights by it, it summed infinities of both signs, so that scale becomes NaN.
     """
     is_wide = any(nodes.dtype_of(factor.node) == torch.float64 for factor in parts.factors)
 
@@ -113,7 +114,7 @@ def _product(build: Builder, parts: Parts, shape: tuple[int, ...]) -> Node | Non
 
     early = [factor for factor in parts.factors if not factor.is_late]
     product = times(None, early)
-    if any(factor.divides for factor in early):
+    if any(factor.may_be_infinite for factor in early):
         product = build(aten.nan_to_num.default, product, math.nan, math.nan, math.nan)
     product = times(product, [factor for factor in parts.factors if factor.is_late])
     if product is None:

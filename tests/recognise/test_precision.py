@@ -83,6 +83,16 @@ def test_a_small_scale_keeps_a_huge_input_in_range():
 
 
 @both_tracers
+@pytest.mark.parametrize("shape", [(), (64, 1)])
+def test_weights_that_an_infinite_argument_scales_give_nan(shape, tracer):
+    data = torch.randn(64, 64).to(E4M3)
+    model = Module(lambda m, x, scale: F.linear(x, m.data.float() * scale), data=data)
+    arguments = torch.randn(2, 64), torch.full(shape, -torch.inf)
+    found, actual, expected = both_ways(model, *arguments, tracer=tracer)
+    assert len(found.layers) == 1 and expected.isnan().all() and actual.isnan().all()
+
+
+@both_tracers
 def test_float64_factors_are_multiplied_in_float64(tracer):
     large, small = torch.tensor([1e60, 1e-60], dtype=torch.float64).unbind()
     model = Module(
