@@ -90,7 +90,7 @@ def test_more_parts_than_are_loaded_at_once(dtype, monkeypatch):
 
 @pytest.mark.gpu
 @each_layer
-def test_a_graph_serves_every_length_and_repeats_bit_for_bit(kind, steps, dtype):
+def test_replays_serve_every_length_and_repeat_bit_for_bit(kind, steps, dtype):
     """Each replay finds the flags and the parts as the one before left them."""
     given = operands(1, [3000, 3000], [1, 1], **kind)
     given[3:5] = [halves(*cache.shape) for cache in given[3:5]]

@@ -63,5 +63,5 @@ def test_the_samples_reach_every_cuda_kernel_and_height_of_tile(monkeypatch):
         if check.backend == "direct" or check.offer.widens:
             check.error()
     assert {f"{k.name}.cu" for k in launched} == {n for n in nvrtc._sources() if n.endswith(".cu")}
-    for name in ("project", "fused"):
-        assert {k.macros["TOKEN_TILES"] for k in launched if k.name == name} == {1, 2}
+    for name, heights in {"project": {1, 2}, "fused": {1, 2, 4}}.items():
+        assert {k.macros["TOKEN_TILES"] for k in launched if k.name == name} == heights

@@ -1,5 +1,7 @@
 """Routers and MoE blocks as models write them, for the tests of their fusions and kernels."""
 
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,6 +33,8 @@ def launch(launcher, device, *args):
             return launcher(*args, ARCHS["sm90"])
     args, gpu = to_device(args, device), torch.device(device, 0)
     first = launcher(*args, arch_of(gpu))
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING"):  # a capture cannot allocate then
+        return to_device(first, "cpu")
     expected = first if isinstance(first, tuple) else (first,)
     copies = [torch.empty_like(tensor) for tensor in expected]
 
