@@ -33,12 +33,15 @@ def fits(format: Format, k: int) -> bool:
 
 
 def reads_scales(weight: Projection) -> bool:
-    """Whether each slice's scales lie in one aligned word. They do if K is a multiple of 64."""
+    """Whether each slice's scales lie in one aligned word, all of which may be read.
+
+    They do if K is a multiple of 64 and N is even.
+    """
+    scale = weight.scale
     if weight.tiled or weight.format.scale_dtype == torch.float32:
         return True
-    return weight.scale.data_ptr() % 4 == 0 and aligned(
-        weight.scale, 4 if weight.format == NVFP4 else 2
-    )
+    in_whole_words = (scale.data_ptr() | scale.untyped_storage().nbytes()) % 4 == 0
+    return in_whole_words and aligned(scale, 4 if weight.format == NVFP4 else 2)
 
 
 def _prepared(weight: Projection, dtype: torch.dtype) -> Projection:

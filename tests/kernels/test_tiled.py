@@ -69,6 +69,12 @@ def test_rows_that_end_within_a_slice(module, device, format):
 
 
 @each_device
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_scales_that_end_within_a_word(module, device, format):
+    check(Kernel(module, device, BF16), 17, projection(random_weight(format, 3, 576)))
+
+
+@each_device
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_tiled_scales(module, device, format):
     weight = projection(random_weight(format, 200, 352))

@@ -148,7 +148,7 @@ void __syncthreads() { pause(Stop::barrier); }
 void start_copy(void* to, const void* from, int size, int span) {
   check_access(to, span, true);
   if (size && (unsigned long)from % span) fail("a misaligned access");
-  for (int i = 0; i < size; ++i) check_access((const char*)from + i, 1, false);
+  if (size) check_access(from, span, false);  // all of it is read, though only `size` bytes are kept
   Copy& copy = copies[threadIdx.x].emplace_back(Copy{to, span, groups[threadIdx.x]});
   memcpy(copy.bytes, from, size);
   memset(to, 0xFF, span);
