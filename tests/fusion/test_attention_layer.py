@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import fp4pass
+from fp4pass.fusion import FUSIONS
 from fp4pass.graph.nodes import argument, op_name
 from fp4pass.ops import attention_layer, cached_attention
 from tests.support.checkpoints import tiny_model
@@ -244,7 +245,8 @@ def only_steps_compiled(monkeypatch):
 def test_a_models_step_has_only_views_around_the_op(family, steps, graphs, monkeypatch):
     only_steps_compiled(monkeypatch)
     model, prompts = model_of(family), [[5, 9, 2, 41], [7]]
-    options = {"fusions": "attention_layer", "allowed_backends": ["reference"]}
+    fusions = [name for name in FUSIONS if name != "plain_linears"]  # the linears are the landmarks
+    options = {"fusions": fusions, "allowed_backends": ["reference"]}
     decoder = fp4pass.Decoder(model, 16, max_batch=2, **options)
     assert answers(decoder, prompts, 8) == [uncached(model, prompt, 8) for prompt in prompts]
     *layers, head = graphs

@@ -124,7 +124,8 @@ def test_tiled(arch, format, dtype, launched, tmp_path):
     weight = row._replace(data=row.data.expand(8192, -1))
     tiled.linear(torch.empty(1, 1024, dtype=dtype).expand(4096, -1), weight, arch)
     (kernel,) = launched
-    assert kernel.shared_memory <= arch.shared_memory
+    reserved = arch.shared_memory // 2 if arch.has("pdl") else 0  # to keep a second block out
+    assert kernel.shared_memory <= max(99 << 10, reserved)
     if arch.name == "sm110" and installed_toolchain().ptxas < arch.min_cuda:
         assert kernel.build()  # this Triton's disassembler predates the architecture
         return
