@@ -148,11 +148,14 @@ class Shadows(TorchDispatchMode):
                 self._view(output).copy_(self._moved(stacked, output.dtype) if rounds else stacked)
 
     def _moved(self, samples, dtype):
-        """Below the normal range, a rounding is a fixed step, but never more than the value."""
+        """Below the normal range, a rounding is a fixed step, but never more than the value.
+
+        Only every other sample overflows. A rewrite need not, and then has the later roundings.
+        """
         level = noise_level(dtype)
         relative = (level * torch.finfo(dtype).tiny / samples.abs()).clamp_(level, 1)
         moved = relative.mul_(self._noise(samples.shape)).add_(1).mul_(samples)
-        moved[1:] *= torch.where(moved[1:].abs() > safe_range(dtype), torch.inf, 1)
+        moved[1::2] *= torch.where(moved[1::2].abs() > safe_range(dtype), torch.inf, 1)
         return moved
 
     def _has(self, tensor):

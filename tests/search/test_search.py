@@ -9,7 +9,7 @@ import fp4pass
 from tests.search import campaign
 from tests.search.check import check
 from tests.search.generate import generate
-from tests.search.oracle import Shadows
+from tests.search.oracle import Shadows, disagreement
 from tests.search.program import Line, Program
 from tests.search.settings import searching
 
@@ -131,3 +131,14 @@ def test_the_oracle_moves_an_exponent_that_is_read_from_the_bits():
     with shadows:
         scale = ((x * 2.01).float().view(torch.int32) >> 23 << 23).view(torch.float32)
     assert [set(column) for column in shadows.of(scale).T.tolist()] == [{128, 256}, {128}]
+
+
+def test_the_oracle_rounds_on_after_an_overflow_that_a_rewrite_may_avoid():
+    """A GPU casts this divisor to infinity. The CPU does not, and rounds twice among subnormals."""
+    shadows, x, divisor = Shadows(64), torch.tensor([3.0], dtype=HALF), torch.tensor(1e8)
+    with shadows:
+        on_cpu = x / divisor * 0.6
+    on_gpu = x / divisor.half() * 0.6
+    assert (on_cpu.item(), on_gpu.item()) == (2**-24, 0)
+    assert not disagreement(on_cpu, on_gpu, shadows.of(on_cpu))
+    assert disagreement(on_cpu * 16, on_gpu, shadows.of(on_cpu))
