@@ -18,6 +18,7 @@ from fp4pass.kernels.launchers.arguments import (
     with_aligned_rows,
 )
 from fp4pass.kernels.launchers.routing import Routing
+from fp4pass.kernels.launchers.stream_builds import MOST_TOKENS
 from fp4pass.kernels.moe import Additions
 from fp4pass.kernels.operands import Experts, Projection
 
@@ -165,7 +166,7 @@ def _gather(x: Tensor, stage: _Stage, call: _Call) -> Tensor:
     out = x.new_empty((len(ids) * routing.paths, stage.shape.n))
     # Above 16 tokens the linears take most of L1 as shared memory, which a multiprocessor gives
     # back only when it is idle. Starting early would leave this kernel too few loads in flight.
-    follows_linears = len(ids) > 16 and stage is (call.first or call.down)
+    follows_linears = len(ids) > MOST_TOKENS and stage is (call.first or call.down)
     kernel, blocks = builds.gather_kernel(
         stage.shape,
         is_aligned=stage.is_aligned,

@@ -19,9 +19,8 @@ from fp4pass.kernels.launchers.arguments import (
     with_aligned_rows,
 )
 from fp4pass.kernels.launchers.experts import experts as experts
+from fp4pass.kernels.launchers.stream_builds import MOST_TOKENS as MOST_TOKENS
 from fp4pass.kernels.operands import Fused, Projection
-
-MOST_TOKENS = 16  # in one block
 
 
 def takes_norm(tokens: int, k: int) -> bool:

@@ -15,6 +15,7 @@ from fp4pass.kernels.launchers.arguments import (
 from fp4pass.kernels.launchers.routing import Routing
 from fp4pass.kernels.runtime.driver import Kernel
 
+MOST_TOKENS = 16  # in one block, but for `tile_for_32`
 _MOST_GROUPS = 6
 _MOST_STAGED_WARPS = 12  # cuda/staging.cuh gives each 4 KiB, and a block can declare 48
 
@@ -121,7 +122,7 @@ def fused_kernel(
 ) -> tuple[Kernel, int]:
     """The kernel for up to `tokens`, and its blocks."""
     matrices = 2 if results.gated else 1
-    tall = tile_for_32(shape, matrices, sms) if tokens > 16 else None
+    tall = tile_for_32(shape, matrices, sms) if tokens > MOST_TOKENS else None
     tile = tall or project_tile(shape, matrices, tokens, 1, sms, dense=True)
     blocks = tile.blocks(shape.n * matrices)
     prefetched = prefetched_columns(shape, cdiv(blocks, sms) * 8 * tile.groups)
