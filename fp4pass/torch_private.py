@@ -374,6 +374,25 @@ def trace_to_aten(function: Callable[..., Any], layouts: Sequence[Layout]) -> fx
     return trace(torch.func.functionalize(module)) if writes else module
 
 
+def steps_of(
+    formula: Callable[..., Tensor], operands: Sequence[fx.Node], result: fx.Node
+) -> tuple[fx.Node, ...]:
+    """The nodes of a post-grad graph by which `result` is `formula(*operands)`, if it is.
+
+    The formula is decomposed as Inductor does it, which changes from release to release.
+    """
+    from torch._inductor import pattern_matcher
+
+    values = [node.meta["val"] for node in operands]
+    with mode_of(values[0]):
+        traced = pattern_matcher.fwd_only(lambda *args: formula(*args), values)
+    names = [node.name for node in operands]
+    match = pattern_matcher.fx_to_pattern(traced, argnames=names).match(result)
+    if pattern_matcher.is_match(match) and match.kwargs == dict(zip(names, operands, strict=True)):
+        return tuple(match.nodes)
+    return ()
+
+
 def inner_names(traced: Any) -> list[str]:
     """The attributes in which a tensor subclass keeps its tensors."""
     return list(traced.__tensor_flatten__()[0]) if hasattr(traced, "__tensor_flatten__") else []

@@ -37,6 +37,27 @@ def written(op):
     return {p.name for each in overloads for p in torch_private.parameters(each) if p.written}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_formula_is_found_as_inductor_decomposes_it(dtype):
+    def gated(gate, up):
+        return torch.nn.functional.silu(gate) * up
+
+    def look(graph):
+        gate, up = graph.find_nodes(op="placeholder")
+        (result,) = graph.output_node().all_input_nodes
+        found.append(set(torch_private.steps_of(gated, (gate, up), result)))
+        found.append({node for node in graph.nodes if node.op == "call_function"})
+        found.append(torch_private.steps_of(gated, (up, gate), result))
+        found.append(torch_private.steps_of(torch.mul, (gate, up), result))
+        raise InterruptedError  # before any code is generated
+
+    found, options = [], {"post_grad_custom_post_pass": look}
+    with pytest.raises(Exception, match="InterruptedError"):
+        torch.compile(gated, options=options)(*(torch.ones(2, 4, dtype=dtype) for _ in range(2)))
+    steps, calls, swapped, other = found
+    assert steps == calls and swapped == other == ()
+
+
 def test_traced_values():
     program = torch.export.export(
         torch.nn.ReLU(), (torch.ones(5, 3),), dynamic_shapes=({0: Dim("m")},)

@@ -58,7 +58,7 @@ def _read_lowered(context: Context, layer: Lowered) -> Linear | Refusal:
 
     def kernel_at(tokens: int) -> _Kernel | Refusal:
         step = layer.choice.at(tokens)
-        offer = layer.fused_offer(problem, step)
+        offer = matching.fused_offer(problem, step, layer.target)
         return offer if isinstance(offer, Refusal) else (step.backend, offer)
 
     data, scale, global_scale, _, bias = layer.node.args[1:6]

@@ -48,16 +48,17 @@ class Lowered(NamedTuple):
     def backend(self) -> str:
         return self.choice.at(self.tokens).backend
 
-    def fused_offer(self, problem: Problem, step: Step) -> Offer | Refusal:
-        """The kernel for a fused form of the layer in a step's backend, or why it has none."""
-        offers = BACKENDS[step.backend].offers(problem, self.target)
-        if isinstance(offers, Refusal):
-            return f"{step.backend} {offers}"
-        if self.problem.layout not in layouts.SHARED:
-            return f"the weights are in the {self.problem.layout} layout"
-        if step.scheme != "16bit":
-            return "the fused kernel does not quantize activations"
-        return BATCH_INVARIANT if step.batch else offers[0]
+
+def fused_offer(problem: Problem, step: Step, target: Target) -> Offer | Refusal:
+    """The kernel for a fused form of a layer in a step's backend, or why it has none."""
+    offers = BACKENDS[step.backend].offers(problem, target)
+    if isinstance(offers, Refusal):
+        return f"{step.backend} {offers}"
+    if problem.layout not in layouts.SHARED:
+        return f"the weights are in the {problem.layout} layout"
+    if step.scheme != "16bit":
+        return "the fused kernel does not quantize activations"
+    return BATCH_INVARIANT if step.batch else offers[0]
 
 
 @dataclass(frozen=True)

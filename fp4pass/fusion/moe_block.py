@@ -102,7 +102,7 @@ def _offer(context: Context, block: _Block) -> Offer | Refusal:
     """The fused kernel of the backend that the experts have for few tokens, or why not."""
     layer = block.experts
     first, *later = layer.choice.steps
-    offer = layer.fused_offer(moe_block.problem(layer.problem), first)
+    offer = matching.fused_offer(moe_block.problem(layer.problem), first, layer.target)
     if isinstance(offer, Refusal):
         return offer
     if any(map(context.flow.may_need_gradient, block.steps)):

@@ -8,6 +8,7 @@ loaded, each layer's become a `QuantLinear` or a `QuantExperts`.
     tensors     what a producer stores for one projection
     linear      the method for linear layers and the output head; `experts` for routed experts
     plan        the choice for each layer, checked before the weights load and logged after
+    fusion      linears with their norm, gate and residual; `compiling` hands that pass to vLLM
 """
 
 from importlib import metadata

@@ -32,16 +32,16 @@ def test_on_the_cpu(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name",
+    ("name", "is_fused"),
     [
-        "ct_nvfp4a16_qwen3",
-        "modelopt_nvfp4_qwen3_moe",
-        "finegrained_fp8_qwen3",
-        "gpt_oss_mxfp4",
-        "modelopt_nvfp4_qwen3_5_moe",  # which vLLM does not compile, and has a shared expert
+        ("ct_nvfp4a16_qwen3", True),
+        ("modelopt_nvfp4_qwen3_moe", True),
+        ("finegrained_fp8_qwen3", True),
+        ("gpt_oss_mxfp4", False),  # which has no quantized linear
+        ("modelopt_nvfp4_qwen3_5_moe", False),  # which vLLM does not compile; with a shared expert
     ],
 )
-def test_compiled_and_in_cuda_graphs(tmp_path, name):
+def test_compiled_and_in_cuda_graphs(tmp_path, name, is_fused):
     """bfloat16 alone moves these logits by 0.01, and a swapped scale or projection by over 0.25."""
     log = check(
         *(name, tmp_path, "cuda", 0.03),
@@ -53,3 +53,4 @@ def test_compiled_and_in_cuda_graphs(tmp_path, name):
         additional_config={"gdn_prefill_backend": "triton", "fp4pass": {"activations": "16bit"}},
     )
     assert "no kernel fits" not in log
+    assert ("fused linears for 1 to 64 tokens" in log) == is_fused

@@ -35,7 +35,7 @@ def run(folder, ids, device, **arguments):
     """The engine's log, and its log-probabilities after each of `ids`' last tokens, by kind of step."""
     (folder / "ids.txt").write_text(json.dumps(ids.tolist()))
     command = [sys.executable, "-m", __name__, str(folder), device, json.dumps(arguments)]
-    environment = {**os.environ, **vllm_on_cpu.OFFLINE}
+    environment = {**os.environ, **vllm_on_cpu.OFFLINE, "VLLM_CACHE_ROOT": str(folder / "cache")}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     steps = json.loads((folder / "logprobs.txt").read_text())

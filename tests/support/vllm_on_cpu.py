@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch.fx.passes import split_module
 
 OFFLINE = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -150,10 +151,29 @@ def engine_config(folder, **arguments):
     return pickle.loads(pickle.dumps(config))
 
 
+def compile_as_on_a_gpu(config):
+    """vLLM's CPU platform leaves out its own backend, with its passes and ranges of tokens."""
+    from vllm import ir
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+
+    compilation = config.compilation_config
+    compilation.mode, compilation.backend = CompilationMode.VLLM_COMPILE, "inductor"
+    compilation.splitting_ops, compilation.compile_sizes = [], []
+    ir.set_default_torch_wrap(True)
+    config.kernel_config.ir_op_priority.set_default()
+    FixFunctionalizationPass.__call__ = lambda *_: None  # which is for vLLM's CUDA ops alone
+    # vLLM passes an argument that came after torch 2.11, and that one piece does not need.
+    split = split_module.split_module
+    split_module.split_module = lambda *args, tuple_return=True, **rest: split(*args, **rest)
+
+
 @contextlib.contextmanager
-def loaded(folder, **arguments):
+def loaded(folder, edit=None, **arguments):
     """vLLM's model, as its worker loads it. Without tensor parallelism, each rank has its own."""
     config = engine_config(folder, **arguments)
+    if edit:
+        edit(config)
     from vllm.config import set_current_vllm_config
     from vllm.distributed import destroy_model_parallel, initialize_model_parallel
     from vllm.forward_context import set_forward_context
