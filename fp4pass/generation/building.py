@@ -7,12 +7,12 @@ in a thread. That needs no list of kernels, and cannot disagree with what the pa
 
 import contextlib
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp4pass import ops, torch_private
 from fp4pass.lowering import warm_up
@@ -37,6 +37,23 @@ class _DryRun(torch_private.DispatchMode):
             stream = torch.cuda.current_stream(result.device) if result.is_cuda else None
             self.calls[kind] = self._pool.submit(_call, op, args, stream)
         return result.zero_()
+
+
+def once_for_each_kind(code: Callable[..., Any]) -> Callable[..., Any]:
+    """`code(layer, args, kwargs)`, but a layer like an earlier one gets that one's result."""
+    results: dict[Hashable, Any] = {}
+
+    def run(layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        held = (value for module in layer.modules() for value in vars(module).values())
+        settings = [value for value in held if isinstance(value, int | float | str | None)]
+        given = torch_private.leaves((args, kwargs))
+        parts = type(layer), *settings, *layer.parameters(), *layer.buffers(), *given
+        kind = tuple(map(kind_of, parts))
+        if kind not in results:
+            results[kind] = code(layer, args, kwargs)
+        return results[kind]
+
+    return run
 
 
 def kind_of(value: Any) -> Hashable:

@@ -18,16 +18,22 @@ class Recorder:
         self._first: torch.cuda.CUDAGraph | None = None  # a pool ends with its last graph
 
     def record(
-        self, action: Callable[[], None], generator: torch.Generator | None
+        self,
+        action: Callable[[], None],
+        generator: torch.Generator | None,
+        warm_up: Callable[[], None] | None = None,
     ) -> Callable[[], None]:
-        """Runs `action` once, which builds its kernels, and returns the replay of a second run."""
+        """Runs `action` once, which builds its kernels, and returns the replay of a second run.
+
+        `warm_up` takes the place of the first run, if it builds the same kernels for less.
+        """
         graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         if generator is not None:
             graph.register_generator_state(generator)
         with _ONE_AT_A_TIME:
             self._stream.wait_stream(caller)
             with torch.cuda.stream(self._stream), torch.random.fork_rng([self._stream.device]):
-                action()
+                (warm_up or action)()
             caller.wait_stream(self._stream)
             with (
                 torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),

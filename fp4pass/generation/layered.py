@@ -10,7 +10,7 @@ A pass takes B sequences of T tokens, and finds out on the device which those ar
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fp4pass import torch_private
 from fp4pass.fusion.matching import MOST_TOKENS
 from fp4pass.generation import layer_cache
 from fp4pass.generation.adapters import Adapters
-from fp4pass.generation.building import dry_run, kind_of
+from fp4pass.generation.building import dry_run, once_for_each_kind
 from fp4pass.generation.caching import cache_keyword
 from fp4pass.generation.checks import TRIAL_TOKENS, Trial, never_waiting
 from fp4pass.generation.cuda_graphs import Recorder
@@ -100,7 +100,7 @@ class LayeredRunner(Runner):
     def step(self, rows: Sequence[int]) -> None:
         """A batch that shrinks moves to a smaller graph only if that exists already."""
         if (self._step_size, 1) not in self._passes:
-            self._add_pass(self._step_size, 1, self._compiled_layer(), self._compiled_head())
+            self._add_step(self._step_size)
         size = min(size for size, tokens in self._passes if tokens == 1 and size >= len(rows))
         self._select(rows, 1)
         self._passes[size, 1]()
@@ -121,19 +121,10 @@ class LayeredRunner(Runner):
     def build_kernels(self) -> None:
         """Those of the trial, of a step and of prompts, but for buckets that need much memory."""
         buckets = [size for size in self._buckets if self._recorder and size <= _USUAL_CHUNK]
-        results: dict[Hashable, Any] = {}
-
-        def once_for_each_kind(layer: nn.Module, args: Any, kwargs: Any) -> Any:
-            given = torch_private.leaves((args, kwargs))
-            kind = tuple(map(kind_of, (type(layer), *layer.parameters(), *layer.buffers(), *given)))
-            if kind not in results:
-                results[kind] = _layer_forward(layer, args, kwargs)
-            return results[kind]
-
         self._select([], 0)
         with dry_run():
             for tokens in (*reversed(buckets), TRIAL_TOKENS, 1):
-                self._pass(1, tokens, once_for_each_kind)
+                self._pass(1, tokens, once_for_each_kind(_layer_forward))
         self._layers.code = _layer_forward  # which lets go of the results
 
     def rehearse(self, trial: Trial) -> Iterator[Tensor]:
@@ -193,11 +184,10 @@ class LayeredRunner(Runner):
             return None
         return compiled(head_forward, self._head_options)
 
-    def _add_pass(
-        self, size: int, tokens: int, code: Callable[..., Any] | None, head: Code | None = None
-    ) -> None:
+    def _add_step(self, size: int) -> None:
+        code, head = self._compiled_layer(), self._compiled_head()
         self._select([], 0)  # recording runs it, which must change no sequence
-        self._passes[size, tokens] = self.repeatable(lambda: self._pass(size, tokens, code, head))
+        self._passes[size, 1] = self.repeatable(lambda: self._pass(size, 1, code, head))
 
     def _prepare_prefill(self) -> None:
         """Compiles for any number of tokens and records every bucket, so no later prompt waits."""
@@ -220,8 +210,14 @@ class LayeredRunner(Runner):
             self._select([], 0)
             self._pass(1, odd, marking)
         if self._recorder:
+            self._select([], 0)
             for bucket in reversed(self._buckets):  # the largest sizes the pool
-                self._add_pass(1, bucket, code)
+                run = functools.partial(self._pass, 1, bucket)
+                self._passes[1, bucket] = self._recorder.record(
+                    action=functools.partial(run, code),
+                    generator=None,
+                    warm_up=functools.partial(run, once_for_each_kind(code)),
+                )
         self._prefill_code = code
 
     def _select(self, rows: Sequence[int], count: int) -> None:

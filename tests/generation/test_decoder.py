@@ -395,3 +395,11 @@ def test_bad_models_and_options():
     ):
         with pytest.raises(fp4pass.Error, match=message):
             Decoder(model, 8, **options)
+
+
+def test_layers_are_of_one_kind_if_their_tensors_settings_and_inputs_are_alike():
+    layers = [torch.nn.LayerNorm(4), torch.nn.LayerNorm(4), torch.nn.LayerNorm(4, eps=0.1)]
+    layers += [torch.nn.LayerNorm(4, dtype=torch.half)]
+    run = building.once_for_each_kind(lambda layer, args, kwargs: layers.index(layer))
+    assert [run(layer, (torch.ones(2, 4),), {}) for layer in layers] == [0, 0, 2, 3]
+    assert run(layers[1], (torch.ones(3, 4),), {}) == 1
