@@ -84,13 +84,30 @@ def _observed(model, args, outputs):
     return {name: t for name, t in named.items() if type(t) in (torch.Tensor, torch.nn.Parameter)}
 
 
+class _CheckedAttention(torch.overrides.TorchFunctionMode):
+    """torch's formula raises unless each key has a value. Its CPU kernel reads out of bounds."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "").startswith("scaled_dot_product_attention"):
+            given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+            if given["key"].shape[-2] != given["value"].shape[-2]:
+                raise ValueError("the keys and the values differ in length")
+        return func(*args, **kwargs)
+
+
+def _checked(model, args):
+    with _CheckedAttention():
+        return model(*args)
+
+
 class Reference:
     """What eager mode gives in each call. Shadows are computed only when a result differs."""
 
     def __init__(self, module):
         self.module, model = module, new_model(module)
         self._eager = [
-            {name: t.clone() for name, t in _observed(model, args, model(*args)).items()}
+            {name: t.clone() for name, t in _observed(model, args, _checked(model, args)).items()}
             for args in calls(module, model)
         ]
         self._shadows = functools.cache(self._run_shadows)

@@ -142,3 +142,14 @@ def test_the_oracle_rounds_on_after_an_overflow_that_a_rewrite_may_avoid():
     assert (on_cpu.item(), on_gpu.item()) == (2**-24, 0)
     assert not disagreement(on_cpu, on_gpu, shadows.of(on_cpu))
     assert disagreement(on_cpu * 16, on_gpu, shadows.of(on_cpu))
+
+
+@pytest.mark.parametrize(("values", "tracers"), [("x", ["export"]), ("x.repeat(1, 1, 4, 1)", [])])
+def test_attention_with_more_values_than_keys_is_no_program(values, tracers):
+    program = Program(
+        inputs=[Line("x = torch.randn(1, 2, n, 16)", "")],
+        body=[Line(f"y = F.scaled_dot_product_attention(x, x, value={values})", "")],
+        outputs=["y"],
+        sizes=[3],
+    )
+    assert check(program.source(), ["export"]).tracers == tracers
