@@ -279,3 +279,29 @@ def test_vllm_compiles_a_fused_graph_for_few_tokens_and_keeps_the_users_pass(ran
     for _, logits in found:
         actual = torch.from_numpy(logits[: len(expected)])
         assert relative_error(actual, expected[: len(actual)]) < 1e-5
+
+
+def _ranges(_, folder, options):
+    vllm_on_cpu.start()
+    from vllm.config import get_current_vllm_config
+
+    settings = {"max_num_batched_tokens": 128, "additional_config": {"fp4pass": options}}
+    with vllm_on_cpu.loaded(folder, vllm_on_cpu.compile_as_on_a_gpu, **settings):
+        return get_current_vllm_config().compilation_config.compile_ranges_endpoints
+
+
+@pytest.mark.parametrize(
+    ("layout", "family", "options", "ends"),
+    [
+        ("modelopt_nvfp4", "qwen3", {"fusions": "activation"}, [64, 128]),
+        ("modelopt_nvfp4", "qwen3", {"fusions": "none"}, [128]),
+        ("modelopt_nvfp4", "qwen3", {"batch_invariant": True}, [128]),
+        ("modelopt_nvfp4", "llama", {}, [128]),  # on the transformers backend
+        ("stacked_mxfp4", "gpt_oss", {}, [128]),
+    ],
+)
+def test_no_graph_is_added_where_nothing_can_be_fused(
+    rank, tmp_path, layout, family, options, ends
+):
+    checkpoints.write(tmp_path, layout, family)
+    assert rank(_ranges, tmp_path, options) == ends

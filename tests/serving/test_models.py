@@ -232,6 +232,7 @@ def declaring(**settings):
         ("modelopt_nvfp4", "qwen3", None, options(allowed_backends="triton"), "qkv_proj: no allowed backend runs this nvfp4 linear on cpu (triton: needs a GPU)"),
         ("stacked_mxfp4", "gpt_oss", None, options(allowed_backends="direct"), "experts: no allowed backend"),
         ("modelopt_nvfp4", "qwen3", None, options(fuse=True), "unknown option 'fuse'"),
+        ("modelopt_nvfp4", "qwen3", None, options(fusions="rope"), "unknown fusion 'rope'"),
         ("modelopt_nvfp4", "qwen3", None, {"cpu_offload_gb": 1}, "cannot offload"),
         ("modelopt_nvfp4", "qwen3", declaring(ignore=["*k_proj"]), {}, "q_proj is nvfp4 with nvfp4 input, k_proj is not quantized"),
         ("modelopt_nvfp4", "qwen3", declaring(quant_algo="NVFP4_AWQ"), {}, "reads no NVFP4_AWQ"),

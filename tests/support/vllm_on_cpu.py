@@ -7,6 +7,7 @@ torch: attention, the gated delta rule and the routers' top-k.
 import contextlib
 import functools
 import gc
+import inspect
 import os
 import pickle
 import tempfile
@@ -163,9 +164,9 @@ def compile_as_on_a_gpu(config):
     ir.set_default_torch_wrap(True)
     config.kernel_config.ir_op_priority.set_default()
     FixFunctionalizationPass.__call__ = lambda *_: None  # which is for vLLM's CUDA ops alone
-    # vLLM passes an argument that came after torch 2.11, and that one piece does not need.
     split = split_module.split_module
-    split_module.split_module = lambda *args, tuple_return=True, **rest: split(*args, **rest)
+    if "tuple_return" not in inspect.signature(split).parameters:  # vLLM expects a later torch
+        split_module.split_module = lambda *args, tuple_return, **rest: split(*args, **rest)
 
 
 @contextlib.contextmanager
