@@ -10,9 +10,9 @@ def padded(monkeypatch):
     real = layered.LayeredRunner._prepare_prefill
 
     class Rerunning:
-        def record(self, action, generator):
+        def record(self, action, generator, warm_up=None):
             with torch.random.fork_rng([]):
-                action()
+                (warm_up or action)()
             return action
 
     def prepare(self):
